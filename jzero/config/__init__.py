@@ -1,0 +1,1 @@
+"""The schema, and its readers for ml_collections, gin and DeepSpeed files."""

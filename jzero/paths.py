@@ -1,0 +1,30 @@
+"""Names for the leaves of a pytree, such as "blocks/mlp/up/kernel"."""
+
+import fnmatch
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+PyTree = Any
+
+
+def leaf_paths(tree: PyTree) -> list[str]:
+    """One path for each leaf, in the order of `jax.tree.leaves`."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+
+
+def map_with_paths(fn: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, map(fn, leaf_paths(tree), leaves))
+
+
+def is_under(path: str, prefix: str) -> bool:
+    """Whether `path` is the leaf `prefix` or lies below it. The empty prefix is the root."""
+    return not prefix or f"{path}/".startswith(f"{prefix}/")
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether the glob `pattern` covers a run of whole names anywhere in `path`."""
+    return fnmatch.fnmatchcase(f"/{path}/", f"*/{pattern}/*")
