@@ -1,0 +1,1 @@
+"""A model as the engine knows it: a chain of segments that ends in a loss."""

@@ -1,0 +1,184 @@
+"""The description of a model as segments, and its meaning on one device."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jzero.chain.loss import as_terms
+from jzero.errors import InputError, suggest
+from jzero.paths import PyTree, is_under, leaf_paths
+
+Key = jax.Array | None  # None in evaluation
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    """A piece of a model: the unit that is gathered, reduced and recomputed.
+
+    Args:
+        fn: `fn(params, carry, batch, key) -> carry`. `params` has the structure of the whole tree
+            and holds the leaves named below. `key` is None in evaluation.
+        reads: paths of the parameters or subtrees that `fn` reads, such as "embed/tokens".
+        repeat: paths of parameters stacked along a first axis of layers. `fn` runs once for each
+            layer, and sees that layer of them.
+    """
+
+    fn: Callable[[PyTree, PyTree, PyTree, Key], PyTree]
+    reads: str | Sequence[str] = ()
+    repeat: str | Sequence[str] = ()
+
+
+class Chain:
+    """Segments that run in order. The first gets the carry None; the last returns the loss.
+
+    Calling a chain runs it as a plain loss function on one device.
+    """
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = tuple(segments)
+        if not self.segments or not all(isinstance(s, Segment) for s in self.segments):
+            raise InputError(f"A Chain takes a list of jzero.Segment, but got {segments!r:.80}.")
+        if self.segments[-1].repeat:
+            raise InputError("The last segment cannot repeat. Add one that returns the loss.")
+
+    def check_batch(self, batch: PyTree) -> None:
+        """Raises if the model cannot take `batch`. The engine calls it before each step."""
+
+    def __call__(self, params: PyTree, batch: PyTree, key: Key = None) -> Any:
+        return run_plainly(bind(self, params), params, batch, key)
+
+
+def as_chain(model: Any) -> Chain:
+    if isinstance(model, Chain):
+        return model
+    if not callable(model):
+        raise InputError(
+            f"The model is a {type(model).__name__}. Pass a built-in model, a jzero.Chain, or a "
+            "function loss_fn(params, batch, key)."
+        )
+    return Chain([Segment(lambda params, _, batch, key: model(params, batch, key), reads="")])
+
+
+class _Unread:
+    """Stands for a parameter that a segment did not declare, and says so when it is used."""
+
+    def __init__(self, path: str) -> None:
+        self._message = f"the parameter {path!r} is not in this Segment's `reads`: add it there"
+
+    def __repr__(self) -> str:
+        return f"<{self._message}>"
+
+    def _refuse(self, *_: Any) -> Any:
+        raise InputError(f"A segment cannot run, since {self._message}.")
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else self._refuse()
+
+    __getitem__ = __neg__ = __pow__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = _refuse
+
+
+class Link:
+    """A segment bound to one parameter tree, whose leaves it knows by index."""
+
+    def __init__(self, chain: Chain, position: int, params: PyTree) -> None:
+        self._segment, self.position = chain.segments[position], position
+        self.is_last = position == len(chain.segments) - 1
+        self._is_alone = len(chain.segments) == 1
+        leaves, self._tree = jax.tree.flatten(params)
+        self._paths = leaf_paths(params)
+        self.stacked = frozenset(self._select(self._segment.repeat))
+        self.leaves = tuple(sorted({*self.stacked, *self._select(self._segment.reads)}))
+        depths = {self._paths[i]: (leaves[i].shape or (0,))[0] for i in sorted(self.stacked)}
+        if len(set(depths.values())) > 1 or 0 in depths.values():
+            raise InputError(
+                f"Segment {position} repeats over parameters whose first axes are {depths}. Stack "
+                "each to one number of layers, and name those that all layers share in `reads`."
+            )
+        self.layers: int | None = next(iter(depths.values()), None)
+
+    def _select(self, prefixes: str | Sequence[str]) -> list[int]:
+        chosen = []
+        for prefix in [prefixes] if isinstance(prefixes, str) else prefixes:
+            found = [i for i, path in enumerate(self._paths) if is_under(path, prefix)]
+            if prefix and not found:
+                parts = [path.split("/")[: prefix.count("/") + 1] for path in self._paths]
+                raise InputError(
+                    f"Segment {self.position} names {prefix!r}, but there is no such parameter. "
+                    + suggest(prefix, dict.fromkeys(map("/".join, parts)))
+                )
+            chosen += found
+        return chosen
+
+    def key_for(self, key: Key, layer: jax.Array | None) -> Key:
+        if key is None or self._is_alone:
+            return key
+        key = jax.random.fold_in(key, self.position)
+        return key if layer is None else jax.random.fold_in(key, layer)
+
+    def apply(self, weights: Sequence[Any], carry: PyTree, batch: PyTree, key: Key) -> PyTree:
+        """Runs one layer. `weights` matches `self.leaves`."""
+        given = dict(zip(self.leaves, weights, strict=True))
+        leaves = [given[i] if i in given else _Unread(p) for i, p in enumerate(self._paths)]
+        return self._segment.fn(jax.tree.unflatten(self._tree, leaves), carry, batch, key)
+
+    def checked(self, weights: Sequence[Any], carry: PyTree, batch: PyTree, key: Key) -> PyTree:
+        """`apply`, with the loss as `Terms` and a clear error for a carry that cannot pass on."""
+        output = self.apply(weights, carry, batch, key)
+        if self.is_last:
+            return as_terms(output)
+        for leaf in jax.tree.leaves(output):
+            if not (hasattr(leaf, "dtype") or isinstance(leaf, int | float)):
+                raise InputError(
+                    f"Segment {self.position} returned a {type(leaf).__name__}, which JAX cannot "
+                    "look into. Register its class with jax.tree_util.register_dataclass."
+                )
+        if self.layers and (before := _types(carry)) != (after := _types(output)):
+            raise InputError(
+                f"Segment {self.position} repeats, so it must return a carry like the one it "
+                f"gets. It got {before} and returned {after}. Cast or reshape the result."
+            )
+        return output
+
+    def each_layer(
+        self,
+        body: Callable[[PyTree, jax.Array | None, PyTree], tuple[PyTree, PyTree]],
+        carry: PyTree,
+        xs: PyTree = None,
+        reverse: bool = False,
+    ) -> tuple[PyTree, PyTree]:
+        """Scans `body(carry, layer, x)`. A segment that does not repeat has the one layer None."""
+        if self.layers is None:
+            return body(carry, None, xs)
+        rows = (jnp.arange(self.layers), xs)
+        return lax.scan(lambda carry, row: body(carry, *row), carry, rows, reverse=reverse)
+
+
+def _types(tree: PyTree) -> PyTree:
+    types = [f"{jnp.result_type(x)}{list(jnp.shape(x))}" for x in jax.tree.leaves(tree)]
+    return dict(zip(leaf_paths(tree), types, strict=True))
+
+
+def bind(chain: Chain, params: PyTree) -> tuple[Link, ...]:
+    return tuple(Link(chain, position, params) for position in range(len(chain.segments)))
+
+
+def run_plainly(links: Sequence[Link], params: PyTree, batch: PyTree, key: Key) -> PyTree:
+    """The carry after `links`, with every parameter at hand."""
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(params)]
+
+    def run(link: Link, carry: PyTree) -> PyTree:
+        def body(carry: PyTree, layer: jax.Array | None, _: None) -> tuple[PyTree, None]:
+            weights = [leaves[i][layer] if i in link.stacked else leaves[i] for i in link.leaves]
+            return link.apply(weights, carry, batch, link.key_for(key, layer)), None
+
+        return link.each_layer(body, carry)[0]
+
+    carry = None
+    for link in links:
+        carry = run(link, carry)
+    return carry

@@ -1,0 +1,158 @@
+"""Each parameter's types and tilings. A ZeRO stage is nothing more than this table."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jzero.config.schema import Config
+from jzero.errors import ConfigError, InputError, suggest, warn
+from jzero.layout.mesh import SHARD
+from jzero.layout.tiling import Tiling
+from jzero.paths import PyTree, leaf_paths, matches
+
+DTYPES = {"fp32": np.dtype("float32"), "bf16": np.dtype(jnp.bfloat16), "fp16": np.dtype("float16")}
+FP32 = DTYPES["fp32"]
+
+Frozen = PyTree | Callable[[str], bool] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """One leaf of the user's tree."""
+
+    path: str
+    trainable: bool
+    dtype: np.dtype  # as the forward pass reads it
+    grad_dtype: np.dtype
+    reduce_dtype: np.dtype
+    parameter: Tiling
+    gradient: Tiling  # while it accumulates
+    optimizer: Tiling  # the master copy, the reduced gradient and the moments
+
+    @property
+    def has_master(self) -> bool:
+        """A weight that is fp32 already is its own master copy."""
+        return self.trainable and self.dtype != FP32
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where everything lives. `print` shows it as a table."""
+
+    mesh: Mesh
+    stage: int
+    tree: Any  # the structure of the user's parameters
+    tensors: tuple[Tensor, ...]
+    moments: tuple[tuple[Tiling, Any], ...] = ()  # each optimizer state array, with its dtype
+
+    def trainable_tree(self, leaves: Iterable[Any]) -> PyTree:
+        """The user's tree as the optimizer sees it, with None for each leaf that is not trained."""
+        pairs = zip(self.tensors, leaves, strict=True)
+        return self.tree.unflatten([leaf if t.trainable else None for t, leaf in pairs])
+
+    def bytes_per_device(self) -> dict[str, int]:
+        """What the state and the accumulating gradients take. Activations come on top."""
+        arrays = {
+            "parameters": [(t.parameter, t.dtype) for t in self.tensors],
+            "gradients": [(t.gradient, t.grad_dtype) for t in self.tensors if t.trainable],
+            "master weights": [(t.optimizer, FP32) for t in self.tensors if t.has_master],
+            "optimizer state": list(self.moments),
+        }
+        return {
+            kind: sum(math.prod(tiling.local_shape) * dtype.itemsize for tiling, dtype in group)
+            for kind, group in arrays.items()
+        }
+
+    def __repr__(self) -> str:
+        rows = [["tensor", "shape", "type", "parameter", "gradient", "optimizer"]]
+        for t in self.tensors:
+            trained = map(_describe, (t.gradient, t.optimizer)) if t.trainable else ("-", "-")
+            shape = "x".join(map(str, t.parameter.shape)) or "scalar"
+            rows.append([t.path, shape, t.dtype.name, _describe(t.parameter), *trained])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        count = sum(math.prod(t.parameter.shape) for t in self.tensors)
+        mesh = " x ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
+        memory = (f"{kind} {format_bytes(n)}" for kind, n in self.bytes_per_device().items() if n)
+        title = f"ZeRO stage {self.stage}, {count:,} parameters, mesh {mesh}"
+        return "\n".join([title, *table, f"Memory per device: {', '.join(memory)}"])
+
+
+def _describe(tiling: Tiling) -> str:
+    if tiling.axis is None:
+        return "replicated"
+    spec = ", ".join(axis or "-" for axis in tiling.spec)
+    return f"P({spec})" + (f" +{tiling.padding} pad" if tiling.padding else "")
+
+
+def format_bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+
+
+def plan_layout(
+    shapes: PyTree, stacked: Collection[int], frozen: Frozen, config: Config, mesh: Mesh
+) -> Layout:
+    """`stacked` holds the indices of the leaves whose first axis counts layers."""
+    leaves, tree = jax.tree.flatten(shapes)
+    paths = leaf_paths(shapes)
+    precision, stage = config.precision, config.zero.stage
+    for pattern in precision.keep_fp32:
+        if not any(matches(path, pattern) for path in paths):
+            names = dict.fromkeys(name for path in paths for name in path.split("/"))
+            raise ConfigError(
+                f"precision.keep_fp32 has {pattern!r}, which matches no parameter. "
+                + suggest(pattern, names)
+            )
+
+    def plan(index: int, is_frozen: bool) -> Tensor:
+        leaf, path = leaves[index], paths[index]
+        is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
+        keep_fp32 = any(matches(path, pattern) for pattern in precision.keep_fp32)
+        dtype = leaf.dtype if not is_float else FP32 if keep_fp32 else DTYPES[precision.dtype]
+        split = Tiling.split(leaf.shape, index in stacked, mesh.shape[SHARD])
+        is_large = split.layer_size >= config.zero.keep_whole_below
+        return Tensor(
+            path=path,
+            trainable=is_float and not is_frozen,
+            dtype=dtype,
+            grad_dtype=FP32 if keep_fp32 else DTYPES[precision.grad_dtype],
+            reduce_dtype=DTYPES[precision.reduce_dtype] if precision.reduce_dtype else dtype,
+            parameter=split if stage >= 3 and is_large else split.whole,
+            gradient=split if stage >= 2 else split.whole,
+            optimizer=split if stage >= 1 else split.whole,
+        )
+
+    tensors = tuple(plan(i, flag) for i, flag in enumerate(_frozen_flags(frozen, shapes)))
+    if not any(tensor.trainable for tensor in tensors):
+        raise InputError(
+            f"None of the {len(tensors)} parameters can be trained: each is frozen or holds "
+            "integers. Pass at least one float array that `frozen` leaves out."
+        )
+    return Layout(mesh, stage, tree, tensors)
+
+
+def _frozen_flags(frozen: Frozen, shapes: PyTree) -> list[bool]:
+    paths = leaf_paths(shapes)
+    if frozen is None:
+        return [False] * len(paths)
+    # A module of booleans is callable too, but it is no leaf.
+    if callable(frozen) and jax.tree_util.all_leaves([frozen]):
+        flags = [bool(frozen(path)) for path in paths]
+        if not any(flags):
+            warn(f"`frozen` is true of no parameter. Their paths look like {paths[:3]}.")
+        return flags
+    fix = "Pass a tree of booleans like the parameters, or a function of a path such as 'a/b'."
+    try:
+        flags = jax.tree.leaves(jax.tree.broadcast(frozen, shapes))
+    except ValueError as cause:
+        raise InputError(f"`frozen` does not match the parameters: {cause}\n{fix}") from cause
+    if not all(isinstance(flag, bool | np.bool_) for flag in flags):
+        raise InputError(f"`frozen` is {frozen!r:.80}. {fix}")
+    return [bool(flag) for flag in flags]
