@@ -1,0 +1,290 @@
+"""The public engine. It checks what the user passes, and hands it to the compiled program."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jzero.chain.chain import Chain, as_chain
+from jzero.config import batch as batch_rules
+from jzero.config.schema import Batch, Config, Optimizer, Schedule
+from jzero.engine.program import Health, Program
+from jzero.engine.state import State, best_copies, shapes_of, store, to_host
+from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, warn
+from jzero.layout.layout import Frozen, Layout
+from jzero.layout.mesh import data_devices, make_mesh
+from jzero.optim import schedules
+from jzero.paths import PyTree, leaf_paths
+
+
+@jax.tree_util.register_pytree_node_class
+class Metrics(dict[str, Any]):
+    """A dict whose entries are attributes too. Reading a value waits for the device."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no metric {name!r}, only {', '.join(self)}.")
+        return self[name]
+
+    def tree_flatten(self) -> tuple[tuple[dict[str, Any]], None]:
+        return (dict(self),), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[dict[str, Any]]) -> "Metrics":
+        return cls(*children)
+
+
+def initialize(
+    model: Chain | Callable[..., Any],
+    optimizer: optax.GradientTransformation | None = None,
+    config: Config | None = None,
+    devices: Sequence[jax.Device] | int | None = None,
+    frozen: Frozen = None,
+) -> "Engine":
+    """Makes an engine. Nothing is allocated or compiled until `Engine.init`.
+
+    Args:
+        model: a built-in model, a `Chain`, or `loss_fn(params, batch, key)`. `key` is None in
+            evaluation. The loss is a scalar mean over rows, a `Mean`, or a sum of these, alone or
+            as `(loss, aux)`.
+        optimizer: any optax transformation, or None for the config's. It gets the loss as `value=`
+            if it takes extra arguments.
+        config: the settings. Default: `Config()`.
+        devices: the devices to use, or how many. Default: all.
+        frozen: a tree of booleans like the parameters, or a test on a path such as "blocks/mlp/up".
+    """
+    config = Config() if config is None else config
+    if not isinstance(config, Config):
+        raise ConfigError(
+            f"config is a {type(config).__name__}. Pass a jzero.Config; "
+            "jzero.Config.from_deepspeed reads a DeepSpeed dict or file."
+        )
+    _check_optimizer(optimizer, config)
+    chain = as_chain(model)
+    if config.recompute == "full" and len(chain.segments) == 1:
+        warn(
+            "recompute=full works segment by segment, and this model is one segment, so it saves "
+            "nothing. Write the model as a jzero.Chain, or put jax.checkpoint around its layers."
+        )
+    return Engine(chain, optimizer, config, make_mesh(devices), frozen)
+
+
+def _check_optimizer(optimizer: Any, config: Config) -> None:
+    own = ("optimizer.", "scheduler.") if optimizer is not None else ()
+    if unfilled := [key for key in config.unfilled if not key.startswith(own)]:
+        raise ConfigError(
+            f'The DeepSpeed config leaves out, or has "auto" for: {", ".join(unfilled)}. '
+            "Give each a value."
+        )
+    if optimizer is None:
+        schedules.learning_rate(config)  # raises if the schedule is incomplete
+    elif not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise InputError(
+            f"optimizer is {optimizer!r:.60}. Pass an optax transformation such as "
+            "optax.adamw(1e-3), or None for the config's."
+        )
+    elif (config.optimizer, config.schedule) != (Optimizer(), Schedule()):
+        warn(
+            "The optimizer passed to `initialize` replaces the config's optimizer and schedule. "
+            "To use those, pass optimizer=None."
+        )
+
+
+class Engine:
+    """Trains one model under one layout. Make it with `initialize`."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        optimizer: optax.GradientTransformation | None,
+        config: Config,
+        mesh: jax.sharding.Mesh,
+        frozen: Frozen,
+    ) -> None:
+        self.config = config
+        self._chain, self._optimizer, self._mesh, self._frozen = chain, optimizer, mesh, frozen
+        self._devices = data_devices(mesh)
+        if config.batch != Batch():
+            batch_rules.resolve(config.batch, self._devices)
+        self._bound: Program | None = None
+        self._health: Health | None = None
+        self._evaluates_with_key = False
+
+    @property
+    def _program(self) -> Program:
+        if self._bound is None:
+            raise InputError("The engine has not seen the parameters. Call engine.init first.")
+        return self._bound
+
+    @property
+    def layout(self) -> Layout:
+        """Each tensor's specs and the memory per device. Print it."""
+        return self._program.layout
+
+    def init(self, params: PyTree | Callable[[jax.Array], PyTree]) -> State:
+        """The state before the first step.
+
+        `params` is a tree of arrays, which is copied, or a function of a random key, which runs
+        sharded. A tree of `jax.ShapeDtypeStruct` gives a state of shapes, for `lower`.
+        """
+        # A module with parameters may be callable too, but it is no leaf.
+        is_function = callable(params) and jax.tree_util.all_leaves([params])
+        key = jax.random.key(self.config.seed)
+        shapes = shapes_of(jax.eval_shape(params, key) if is_function else params)
+        if self._bound is None or _describe(shapes) != _describe(self._bound.shapes):
+            self._bound = Program(
+                self._chain, self._optimizer, self.config, self._mesh, self._frozen, shapes
+            )
+        program, self._health = self._bound, None
+        if is_function:
+            return program.start(*program.store(params)(key))
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
+            return program.abstract_state()
+        return program.start(*store(program.layout, params))
+
+    def step(self, state: State, batch: PyTree) -> tuple[State, Metrics]:
+        """One optimizer step on one global batch. `state` is donated: use the one returned.
+
+        A last batch may have fewer rows than `batch.size`. If the loss or the gradient is not
+        finite, the step is skipped; when steps can only be skipped, it raises `DivergedError`.
+        """
+        micro = batch_rules.training_micro(self.config.batch, self._devices, self._rows(batch))
+        self._check_state(state)
+        state, metrics, health = self._program.step(state, self._place(batch), micro)
+        # Waiting for the step before this one keeps the device busy, and still tells whether
+        # this one can be fatal. It also bounds the queue, which JAX 0.10's CPU backend needs.
+        earlier, self._health = self._health, health
+        if (earlier is None or earlier.last_chance) and health.stuck:
+            reason = self._program.scaler.why_stuck()
+            raise DivergedError(f"Training stopped at step {int(state.step)}: {reason}", state)
+        return state, Metrics(metrics)
+
+    def lower(self, state: State, batch: PyTree) -> jax.stages.Lowered:
+        """The program of `step`, for its HLO or `.compile().memory_analysis()`. Shapes suffice."""
+        micro = batch_rules.training_micro(self.config.batch, self._devices, self._rows(batch))
+        self._check_state(state)
+        rows = self._program.rows
+        shapes = jax.eval_shape(lambda batch: batch, batch)
+        batch = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), shapes
+        )
+        return self._program.step.lower(state, batch, micro)
+
+    def evaluate(self, state: State, batch: PyTree) -> Metrics:
+        """`loss` and `aux` of a batch of any size that the devices divide. The key is None."""
+        micro = batch_rules.fitting_micro(self.config.batch, self._devices, self._rows(batch))
+        self._check_state(state)
+        args = (state, self._place(batch), micro)
+        try:
+            metrics = self._program.evaluate(*args, self._evaluates_with_key)
+        except (TypeError, ValueError, AttributeError) as error:
+            if self._evaluates_with_key or isinstance(error, JzeroError):
+                raise
+            metrics = self._program.evaluate(*args, True)
+            self._evaluates_with_key = True
+            warn(
+                "The loss fails with key=None, so `evaluate` passes a key and dropout stays on. "
+                "To switch it off, skip dropout when key is None."
+            )
+        return Metrics(jax.block_until_ready(metrics))
+
+    def apply(self, state: State, fn: Callable[[PyTree, PyTree], PyTree], batch: PyTree) -> PyTree:
+        """`fn(params, batch)` on the compute-type weights, wherever their shards live.
+
+        It compiles once for each function object, so define `fn` outside your loop.
+        """
+        self._check_state(state)
+        splits = _count_rows(batch) % self._devices == 0
+        sharding = self._program.rows if splits else NamedSharding(self._mesh, PartitionSpec())
+        outputs = self._program.apply(state, fn, jax.device_put(batch, sharding))
+        return jax.block_until_ready(outputs)
+
+    def params(self, state: State) -> PyTree:
+        """The user's tree with the master weights, as NumPy arrays on the host."""
+        self._check_state(state)
+        leaves = map(_unpadded_on_host, best_copies(state), best_copies(self._program.tilings))
+        return self.layout.tree.unflatten(leaves)
+
+    def optimizer_state(self, state: State) -> PyTree:
+        """The optimizer's state as optax made it, as NumPy arrays on the host."""
+        self._check_state(state)
+        leaves = map(_unpadded_on_host, state.moments, self._program.tilings.moments)
+        return self._program.optimizer.state_tree.unflatten(leaves)
+
+    def edit(self, state: State, fn: Callable[[PyTree], PyTree]) -> State:
+        """Replaces the parameters with `fn(params)`, run sharded. The optimizer state stays."""
+        self._check_state(state)
+        program = self._program
+
+        def edited(state: State) -> PyTree:
+            params = fn(program.layout.tree.unflatten(program.master_leaves(state)))
+            _require_same_tree(shapes_of(params), program.shapes)
+            return params
+
+        weights, master = program.store(edited)(state)
+        return dataclasses.replace(state, weights=weights, master=master)
+
+    def _rows(self, batch: PyTree) -> int:
+        rows = _count_rows(batch)
+        self._chain.check_batch(batch)
+        return rows
+
+    def _place(self, batch: PyTree) -> PyTree:
+        return jax.device_put(batch, self._program.rows)
+
+    def _check_state(self, state: State) -> None:
+        tilings = self._program.tilings
+        structure: Any = jax.tree.structure(state)
+        if structure != jax.tree.structure(tilings) or any(
+            array.shape != tiling.padded_shape
+            for array, tiling in zip(state.weights, tilings.weights, strict=True)
+        ):
+            raise InputError(
+                "`state` is not a state of this engine. Pass what its init or step returned; "
+                "to move weights between engines, use new.init(old.params(state))."
+            )
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in (state.step, *state.weights)):
+            raise InputError(
+                "This state was donated to an earlier step. "
+                "Go on with the one it returned: state, metrics = engine.step(state, batch)."
+            )
+
+
+def _unpadded_on_host(array: jax.Array, tiling: Any) -> Any:
+    return tiling.unpad(to_host(array))
+
+
+def _count_rows(batch: PyTree) -> int:
+    leaves = zip(leaf_paths(batch), jax.tree.leaves(batch), strict=True)
+    shapes = {path: getattr(leaf, "shape", ()) for path, leaf in leaves}
+    rows: set[Any] = {shape[:1] for shape in shapes.values()}
+    if len(rows) != 1 or () in rows:
+        raise InputError(
+            f"The batch has the shapes {shapes!r:.300}. It must be a tree of arrays (not lists of "
+            "numbers) that all have the rows of the global batch as their first axis."
+        )
+    return rows.pop()[0]
+
+
+def _describe(shapes: PyTree) -> tuple[Any, dict[str, str]]:
+    types = (f"{np.dtype(x.dtype)}{list(x.shape)}" for x in jax.tree.leaves(shapes))
+    return jax.tree.structure(shapes), dict(zip(leaf_paths(shapes), types, strict=True))
+
+
+def _require_same_tree(found: PyTree, expected: PyTree) -> None:
+    (found_tree, new), (expected_tree, old) = _describe(found), _describe(expected)
+    changes = [
+        f"{path!r} went from {old.get(path, 'nothing')} to {new.get(path, 'nothing')}"
+        for path in old | new
+        if old.get(path) != new.get(path)
+    ]
+    if changes or found_tree != expected_tree:
+        change = "; ".join(changes[:3]) or "its containers changed"
+        raise InputError(
+            f"`edit` must return the tree that it got, but {change}. "
+            "For other shapes, call engine.init on the new parameters."
+        )

@@ -1,0 +1,149 @@
+"""From summed gradients to new weights: unscale, clip, update, or skip."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jzero.engine.state import State, best_copies, tilings_of
+from jzero.errors import InputError, warn
+from jzero.graph import Graph
+from jzero.layout.layout import FP32, Layout
+from jzero.layout.tiling import Tiling
+from jzero.optim.optimizers import learning_rate_in
+from jzero.paths import PyTree
+from jzero.zero.dataflow import Dataflow
+from jzero.zero.reduction import Gradients
+from jzero.zero.update import Update, Write
+
+
+class Report(NamedTuple):
+    grad_norm: Any
+    skipped: Any
+    learning_rate: Any
+
+
+class _Arrays(NamedTuple):
+    """What the update overwrites. The dicts go by the index of the leaf."""
+
+    master: dict[int, Any]
+    weights: dict[int, Any]  # the 16-bit copies
+    moments: tuple[Any, ...]
+
+
+class ShardedOptimizer:
+    """An optax optimizer, traced once on the user's tree and then run on shards."""
+
+    def __init__(
+        self, optimizer: optax.GradientTransformation, layout: Layout, clip_norm: float
+    ) -> None:
+        self._optimizer = optax.with_extra_args_support(optimizer)
+        self._clip_norm, self.layout = clip_norm, layout
+        self._trained = trained = {i: t for i, t in enumerate(layout.tensors) if t.trainable}
+
+        def shapes(dtypes: dict[int, Any]) -> dict[int, Any]:
+            return {
+                i: jax.ShapeDtypeStruct(trained[i].parameter.shape, d) for i, d in dtypes.items()
+            }
+
+        master = shapes(dict.fromkeys(trained, FP32))
+        state = jax.eval_shape(optimizer.init, self._as_tree(master))
+        self.state_tree: Any = jax.tree.structure(state)
+        # Without weak types, which would differ between the first step and the second.
+        moments = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(state)]
+        copies = shapes({i: t.dtype for i, t in trained.items() if t.has_master})
+        scalar = jax.ShapeDtypeStruct((), FP32)
+        grads = shapes({i: t.grad_dtype for i, t in trained.items()})
+        args = (_Arrays(master, copies, tuple(moments)), grads, scalar, scalar)
+
+        graph = Graph(self._update_plainly, *args)
+        old, grads, _, _ = graph.in_tree.unflatten(graph.inputs)
+        new, self._report = graph.out_tree.unflatten(graph.outputs)
+        self._writes = jax.tree.leaves(jax.tree.map(Write, new, old))
+        self._flow = Dataflow(
+            graph,
+            leaves=[(grads[i], old.master[i]) for i in trained],
+            tilings=[tensor.optimizer for tensor in trained.values()],
+            same=[(write.value, write.over) for write in self._writes],
+        )
+        tiled = tuple((self._flow.tiling(value), value.dtype) for value in old.moments)
+        self.layout = dataclasses.replace(layout, moments=tiled)
+
+    def _as_tree(self, arrays: dict[int, Any]) -> PyTree:
+        return self.layout.trainable_tree(map(arrays.get, range(len(self.layout.tensors))))
+
+    def _update_plainly(
+        self, old: _Arrays, grads: Gradients, loss: jax.Array, scale: jax.Array
+    ) -> tuple[_Arrays, Report]:
+        """The whole update, as it would run on one device."""
+        grads = {i: g.astype(FP32) / scale for i, g in grads.items()}
+        norm = jnp.sqrt(sum(jnp.sum(g * g) for g in grads.values()))
+        if self._clip_norm:
+            grads = optax.tree.scale(jnp.minimum(1, self._clip_norm / (norm + 1e-6)), grads)
+        params, state = self._as_tree(old.master), self.state_tree.unflatten(old.moments)
+        updates, state = self._optimizer.update(self._as_tree(grads), state, params, value=loss)
+        finite = jnp.isfinite(norm) & jnp.isfinite(loss)
+
+        def unless_skipped(after: Any, before: jax.Array) -> jax.Array:
+            if jnp.shape(after) != before.shape:
+                raise InputError(
+                    f"The optimizer turns an array of shape {before.shape} into "
+                    f"{jnp.shape(after)}. Its `init` must give the shapes that `update` returns."
+                )
+            return jnp.where(finite, after, before).astype(before.dtype)
+
+        stepped = jax.tree.leaves(optax.apply_updates(params, updates))
+        master = dict(
+            zip(old.master, map(unless_skipped, stepped, old.master.values()), strict=True)
+        )
+        weights = {i: master[i].astype(copy.dtype) for i, copy in old.weights.items()}
+        moments = tuple(map(unless_skipped, self.state_tree.flatten_up_to(state), old.moments))
+        return _Arrays(master, weights, moments), Report(norm, ~finite, learning_rate_in(state))
+
+    def warn_of_surprises(self) -> None:
+        paths = [tensor.path for tensor in self._trained.values()]
+        joined = sorted(self._flow.joined_leaves())
+        if joined and any(tensor.optimizer.axis for tensor in self._trained.values()):
+            warn(
+                f"The optimizer joins {len(joined)} parameters, such as {paths[joined[0]]!r} and "
+                f"{paths[joined[1]]!r}, in one operation, so that part runs whole on every device. "
+                "The result is right, but ZeRO saves no memory there. optax.flatten does this."
+            )
+        if stacks := sorted(self._flow.unlayered_leaves()):
+            warn(
+                f"The optimizer treats {len(stacks)} stacks of layers, such as "
+                f"{paths[stacks[0]]!r}, each as one tensor, so all its layers share a norm or a "
+                "ratio. For one per layer, use the config's lamb or muon."
+            )
+
+    def init(self, master: list[jax.Array]) -> tuple[jax.Array, ...]:
+        """The padded optimizer state for the parameters `master`, in true shapes. Call in `jit`."""
+        state = self._optimizer.init(self.layout.trainable_tree(master))
+        pairs = zip(jax.tree.leaves(state), self.layout.moments, strict=True)
+        return tuple(tiling.pad(jnp.asarray(x, dtype)) for x, (tiling, dtype) in pairs)
+
+    def update(self, state: State, grads: Gradients, loss: jax.Array) -> tuple[State, Report]:
+        """Per-shard. `grads` are scaled, and tiled like the optimizer state."""
+        args = (self._arrays(state), grads, loss, state.scaling.scale)
+        reduced = {i: tensor.optimizer for i, tensor in self._trained.items()}
+        tilings = (self._arrays(tilings_of(self.layout)), reduced, Tiling(()), Tiling(()))
+        inputs = zip(jax.tree.leaves(args), jax.tree.leaves(tilings), strict=True)
+        with jax.named_scope("update"):
+            update = Update(self._flow, dict(zip(self._flow.graph.inputs, inputs, strict=True)))
+            new = jax.tree.unflatten(jax.tree.structure(args[0]), update.write(self._writes))
+        weights = new.master | new.weights
+        return dataclasses.replace(
+            state,
+            weights=tuple(weights.get(i, old) for i, old in enumerate(state.weights)),
+            master=tuple(
+                new.master[i] if i in new.weights else None for i in range(len(state.master))
+            ),
+            moments=new.moments,
+        ), jax.tree.map(update.whole, self._report)
+
+    def _arrays(self, state: State) -> _Arrays:
+        best = best_copies(state)
+        copies = {i: state.weights[i] for i, t in self._trained.items() if t.has_master}
+        return _Arrays({i: best[i] for i in self._trained}, copies, state.moments)

@@ -1,0 +1,122 @@
+"""The training state, and its translation to and from the user's trees."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+
+from jzero.errors import InputError
+from jzero.layout.layout import FP32, Layout
+from jzero.layout.tiling import Tiling
+from jzero.optim.loss_scale import ScaleState
+from jzero.paths import PyTree, map_with_paths
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """Everything that changes in training, as flat, padded and sharded arrays.
+
+    Read it through `Engine.params` and `Engine.optimizer_state`; its fields are not public.
+    """
+
+    step: Any  # calls of `Engine.step`, skipped ones too
+    key: Any  # raw key data, from the seed
+    weights: tuple[Any, ...]  # in the compute type
+    master: tuple[Any, ...]  # None where the weight is its own master copy, or is not trained
+    moments: tuple[Any, ...]  # the leaves of the optimizer's state
+    scaling: ScaleState
+
+
+def tilings_of(layout: Layout) -> State:
+    """A `State` with the tiling of each array in its place."""
+    scalar: Any = Tiling(())
+    return State(
+        step=scalar,
+        key=scalar,
+        weights=tuple(t.parameter for t in layout.tensors),
+        master=tuple(t.optimizer if t.has_master else None for t in layout.tensors),
+        moments=tuple(tiling for tiling, _ in layout.moments),
+        scaling=ScaleState(*[scalar] * len(ScaleState._fields)),
+    )
+
+
+def shardings_of(tilings: PyTree, mesh: Mesh) -> PyTree:
+    return jax.tree.map(lambda tiling: NamedSharding(mesh, tiling.spec), tilings)
+
+
+def best_copies(state: State) -> list[Any]:
+    """For each parameter its master copy, or else its weight."""
+    return [w if m is None else m for w, m in zip(state.weights, state.master, strict=True)]
+
+
+def true_shapes(arrays: Sequence[Any], tilings: Sequence[Tiling]) -> list[Any]:
+    return [tiling.unpad(array) for array, tiling in zip(arrays, tilings, strict=True)]
+
+
+def shapes_of(params: PyTree) -> PyTree:
+    """The shapes and types of the user's parameters, which must all be real or integer arrays."""
+
+    def shape(path: str, leaf: Any) -> jax.ShapeDtypeStruct:
+        leaf = np.asarray(leaf) if isinstance(leaf, int | float) else leaf
+        kinds = (jnp.floating, jnp.integer, jnp.bool_)
+        is_array = isinstance(leaf, np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct)
+        if not is_array or not any(jnp.issubdtype(leaf.dtype, kind) for kind in kinds):
+            raise InputError(
+                f"The parameter {path!r} is of type {getattr(leaf, 'dtype', type(leaf).__name__)}. "
+                "Keep only NumPy or JAX arrays of floats, integers or booleans in the tree."
+            )
+        is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
+        dtype = FP32 if is_float else jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype)
+
+    return map_with_paths(shape, params)
+
+
+def store(layout: Layout, params: PyTree) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The user's tree as `(weights, master)`, inside `jit` or from the host."""
+    weights, master = [], []
+    for tensor, leaf in zip(layout.tensors, jax.tree.leaves(params), strict=True):
+        if isinstance(leaf, jax.core.Tracer):
+            place = functools.partial(_constrain, layout.mesh, leaf)
+        else:
+            place = functools.partial(from_host, layout.mesh, to_host(leaf))
+        weights.append(place(tensor.parameter, tensor.dtype))
+        master.append(place(tensor.optimizer, FP32) if tensor.has_master else None)
+    return tuple(weights), tuple(master)
+
+
+def _constrain(mesh: Mesh, array: jax.Array, tiling: Tiling, dtype: Any) -> jax.Array:
+    # Before the padding too, or XLA may make the whole array and then cut it.
+    array = jax.lax.with_sharding_constraint(array, NamedSharding(mesh, tiling.spec))
+    return tiling.pad(array.astype(dtype))
+
+
+def from_host(mesh: Mesh, array: np.ndarray, tiling: Tiling, dtype: Any) -> jax.Array:
+    """Sends each device a copy of its own shard, so that donation cannot touch the user's data."""
+    padded = tiling.pad(array)
+    sharding = NamedSharding(mesh, tiling.spec)
+    return jax.make_array_from_callback(
+        padded.shape, sharding, lambda i: np.array(padded[i], dtype)
+    )
+
+
+def to_host(array: Any) -> Any:
+    """A NumPy copy, which holds on to no device memory. A random key stays a JAX array."""
+    if not isinstance(array, jax.Array):
+        return np.asarray(array)
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jnp.copy(array)
+    if not array.is_fully_addressable:
+        return multihost_utils.process_allgather(array, tiled=True)
+    whole = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = shard.data
+    return whole

@@ -1,0 +1,80 @@
+"""The update rules in which DeepSpeed differs from optax, or which must know the layer axes.
+
+`stacked` is a tree of booleans like the parameters: whether a leaf's first axis counts layers.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jzero.paths import PyTree
+
+
+class AdagradState(NamedTuple):
+    sum_of_squares: PyTree
+
+
+def scale_by_adagrad(eps: float) -> optax.GradientTransformation:
+    """g / (sqrt(sum of g²) + eps). optax puts eps under the root."""
+
+    def update(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, AdagradState]:
+        sums = jax.tree.map(lambda total, g: total + g * g, state.sum_of_squares, grads)
+        updates = jax.tree.map(lambda g, total: g / (jnp.sqrt(total) + eps), grads, sums)
+        return updates, AdagradState(sums)
+
+    return optax.GradientTransformation(lambda p: AdagradState(optax.tree.zeros_like(p)), update)
+
+
+def scale_by_lamb(
+    b1: Any, b2: float, eps: float, decay: PyTree, bounds: tuple[float, float], stacked: PyTree
+) -> optax.GradientTransformation:
+    """LAMB as in DeepSpeed's kernel, with a trust ratio for each layer of a stack.
+
+    u = m / (sqrt(v) + eps) + decay * w, from uncorrected moments. The update is
+    sqrt(1 - b2^t) / (1 - b1^t) * clip(|w| / |u|, bounds) * u, with a ratio of 1 if a norm is 0.
+    """
+
+    def one(w: jax.Array, m: jax.Array, v: jax.Array, decay: float, is_stack: bool) -> jax.Array:
+        u = m / (jnp.sqrt(v) + eps) + decay * w
+        axes = tuple(range(is_stack, w.ndim))
+        w_norm, u_norm = (jnp.sqrt(jnp.sum(x * x, axes, keepdims=True)) for x in (w, u))
+        return u * jnp.where((w_norm == 0) | (u_norm == 0), 1, jnp.clip(w_norm / u_norm, *bounds))
+
+    def update(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+        mu = optax.tree.update_moment(grads, state.mu, b1, 1)
+        nu = optax.tree.update_moment(grads, state.nu, b2, 2)
+        count = optax.safe_increment(state.count)
+        updates = jax.tree.map(one, params, mu, nu, decay, stacked)
+        correction = jnp.sqrt(1 - b2**count) / (1 - b1**count)
+        return optax.tree.scale(correction, updates), optax.ScaleByAdamState(count, mu, nu)
+
+    return optax.GradientTransformation(optax.scale_by_adam().init, update)
+
+
+def orthogonalize(stacked: PyTree) -> optax.GradientTransformation:
+    """Muon's step on each matrix. The last axis is the output, as in Flax."""
+
+    def one(is_stack: bool, update: Any) -> Any:
+        if isinstance(update, optax.MaskedNode):
+            return update
+        # Mapping, unlike batching, tells the engine that it may deal the layers out to devices.
+        return lax.map(_newton_schulz, update) if is_stack else _newton_schulz(update)
+
+    return optax.stateless(lambda updates, _: jax.tree.map(one, stacked, updates))
+
+
+def _newton_schulz(update: jax.Array) -> jax.Array:
+    x = update.reshape(-1, update.shape[-1])
+    inputs, outputs = x.shape
+    x = x.T if inputs > outputs else x  # so that the Gram matrix is the smaller one
+
+    def iterate(_: int, x: jax.Array) -> jax.Array:
+        gram = x @ x.T
+        return 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+
+    x = lax.fori_loop(0, 5, iterate, x / (jnp.linalg.norm(x) + 1e-7))
+    x = x.T if inputs > outputs else x
+    return x.reshape(update.shape) * max(1, outputs / inputs) ** 0.5

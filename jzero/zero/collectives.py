@@ -1,0 +1,112 @@
+"""Moves between a whole array and this device's shard of it, for N devices on the shard axis.
+
+Each function takes a whole stack or some layers of it, and does nothing for an unsplit tiling.
+Shards travel flat. XLA wants the axis of a collective outermost, and would otherwise copy the whole
+stack that a layer belongs to into that order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jzero.layout.mesh import SHARD
+from jzero.layout.tiling import Tiling
+
+# Arrays with fewer elements share a message. Larger ones go alone, which spares them a copy.
+_SMALL = 2**15
+
+
+def gather_all(shards: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[jax.Array]:
+    """Shards -> true shapes. Traffic: all-gathers, (N - 1) / N words sent per element."""
+    wholes = list(shards)
+    with jax.named_scope("gather"):
+        for message in _messages(shards, tilings, lambda shard, tiling: shard.size * tiling.shards):
+            sent = jnp.concatenate([shards[i].ravel() for i in message])
+            received = lax.all_gather(sent, SHARD, tiled=True).reshape(-1, sent.size)
+            pieces = lax.split(received, [shards[i].size for i in message], axis=1)
+            for i, piece in zip(message, pieces, strict=True):
+                axis = tilings[i].axis_in(shards[i])
+                parts = jnp.moveaxis(piece.reshape(-1, *shards[i].shape), 0, axis)
+                wholes[i] = tilings[i].unpad(lax.collapse(parts, axis, axis + 2))
+    return wholes
+
+
+def gather(shard: jax.Array, tiling: Tiling) -> jax.Array:
+    return gather_all([shard], [tiling])[0]
+
+
+def reduce_all(wholes: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[jax.Array]:
+    """True shapes -> shards of the sums over devices.
+
+    Traffic: reduce-scatters, (N - 1) / N words per element; if unsplit, all-reduces of twice that.
+    """
+
+    def by_device(whole: jax.Array, tiling: Tiling) -> jax.Array:
+        axis = tiling.axis_in(whole)
+        shape = (*whole.shape[:axis], tiling.shards, -1, *whole.shape[axis + 1 :])
+        return jnp.moveaxis(tiling.pad(whole).reshape(shape), axis, 0)
+
+    with jax.named_scope("reduce"):
+        shards = [
+            lax.psum(whole, SHARD) if whole.size and tiling.axis is None else whole
+            for whole, tiling in zip(wholes, tilings, strict=True)
+        ]
+        for message in _messages(wholes, tilings, lambda whole, _: whole.size):
+            parts = [by_device(wholes[i], tilings[i]) for i in message]
+            sent = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
+            received = lax.psum_scatter(sent.ravel(), SHARD, tiled=True)
+            pieces = lax.split(received, [part[0].size for part in parts])
+            for i, piece, part in zip(message, pieces, parts, strict=True):
+                shards[i] = piece.reshape(part.shape[1:])
+    return shards
+
+
+def _messages(
+    arrays: Sequence[jax.Array], tilings: Sequence[Tiling], size: Callable[[jax.Array, Tiling], int]
+) -> list[list[int]]:
+    """The indices of the split arrays, grouped into messages."""
+    messages: dict[Any, list[int]] = {}
+    for i, (array, tiling) in enumerate(zip(arrays, tilings, strict=True)):
+        if tiling.axis is not None:
+            messages.setdefault(str(array.dtype) if size(array, tiling) < _SMALL else i, []).append(
+                i
+            )
+    return list(messages.values())
+
+
+def own_part(whole: jax.Array, tiling: Tiling) -> jax.Array:
+    """True shape -> shard, of an array that every device has. No traffic."""
+    if tiling.axis is None:
+        return whole
+    length = tiling.local_shape[tiling.axis]
+    start = lax.axis_index(SHARD) * length
+    return lax.dynamic_slice_in_dim(tiling.pad(whole), start, length, tiling.axis_in(whole))
+
+
+def fill_padding(shard: jax.Array, tiling: Tiling, fill: jax.typing.ArrayLike) -> jax.Array:
+    if tiling.axis is None or not tiling.padding:
+        return shard
+    index = lax.broadcasted_iota(jnp.int32, shard.shape, tiling.axis_in(shard))
+    index += lax.axis_index(SHARD) * shard.shape[tiling.axis]
+    return jnp.where(index < tiling.shape[tiling.axis], shard, jnp.asarray(fill, shard.dtype))
+
+
+def to_own_layers(shard: jax.Array, tiling: Tiling) -> jax.Array:
+    """A shard of every layer -> 1 / N of the layers, whole. Traffic: one all-to-all."""
+    if tiling.axis is None:
+        return shard
+    # Repeating the last layer, unlike zeros, is safe input for any function of a layer.
+    widths = [(0, -len(shard) % tiling.shards)] + [(0, 0)] * (shard.ndim - 1)
+    shard = jnp.pad(shard, widths, mode="edge")
+    return tiling.unpad(lax.all_to_all(shard, SHARD, 0, tiling.axis_in(shard), tiled=True))
+
+
+def from_own_layers(layers: jax.Array, tiling: Tiling) -> jax.Array:
+    """The inverse of `to_own_layers`."""
+    if tiling.axis is None:
+        return layers
+    shard = lax.all_to_all(tiling.pad(layers), SHARD, tiling.axis_in(layers), 0, tiled=True)
+    return shard[: tiling.shape[0]]
