@@ -1,0 +1,159 @@
+"""A decoder-only language model as a chain: the embedding, a stack of blocks, and the head."""
+
+import abc
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jzero.chain.chain import Chain, Key, Segment, bind, run_plainly
+from jzero.chain.loss import Mean
+from jzero.errors import ConfigError
+from jzero.models import head, layers, tokens
+from jzero.models.tokens import Batch
+from jzero.paths import PyTree
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Decoder(Chain, abc.ABC):
+    """An architecture and its sizes. It holds no weights.
+
+    The parameters are a dict of "embed", "blocks" (stacked by layer), "final_norm" and, unless the
+    head is tied to the embedding, "lm_head".
+    """
+
+    vocab_size: int
+    max_length: int
+    width: int
+    layers: int
+    heads: int
+    tied: bool
+    norm_eps: float = 1e-5
+    embed_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    residual_dropout: float = 0.0
+    # The rest of a config.json that was read, such as its token ids, to write back on export.
+    hf_extras: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    learns_positions: ClassVar[bool]
+    centred_norm: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name.endswith("dropout") and not 0 <= value < 1:
+                raise ConfigError(f"The model's {field.name} is {value}. Use 0 to under 1.")
+            if type(value) is int and value < 1 and not field.name.endswith("dropout"):
+                raise ConfigError(f"The model's {field.name} is {value}. Use 1 or more.")
+
+    @abc.abstractmethod
+    def block(self) -> nn.Module:
+        """One layer: `(x, context, cache) -> (x, cache)`."""
+
+    @property
+    @abc.abstractmethod
+    def kv_shape(self) -> tuple[int, int]:
+        """The number of key heads, and their size."""
+
+    def _head_size(self) -> int:
+        if self.width % self.heads:
+            raise ConfigError(
+                f"The model's width of {self.width} does not split into {self.heads} heads. "
+                f"Use a multiple of {self.heads}, or another number of heads."
+            )
+        return self.width // self.heads
+
+    @property
+    def residual_std(self) -> float:
+        """Layers that write to the residual stream start smaller in a deeper model."""
+        return 0.02 / (2 * self.layers) ** 0.5
+
+    def norm(self, name: str | None = None) -> nn.Module:
+        return layers.Norm(self.norm_eps, self.centred_norm, name=name)
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:  # type: ignore[override]
+        table = "embed/tokens" if self.tied else "lm_head"
+        return (
+            Segment(self._embed_segment, reads="embed"),
+            Segment(self._block_segment, repeat="blocks"),
+            Segment(self._loss_segment, reads=("final_norm", table)),
+        )
+
+    def check_batch(self, batch: PyTree) -> None:
+        tokens.check(batch, self.vocab_size, self.max_length)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def init(self, key: jax.Array) -> PyTree:
+        """Random weights. Pass this function to `Engine.init` to make them sharded."""
+        embed_key, block_key, head_key = jax.random.split(key, 3)
+        batch = {"input_ids": jnp.zeros((1, 1), jnp.int32)}
+        context, x = tokens.context_of(batch), jnp.zeros((1, 1, self.width))
+
+        def one_block(key: jax.Array) -> PyTree:
+            return self.block().init(key, x, context)["params"]
+
+        params = {
+            "embed": Embedding(self).init(embed_key, batch["input_ids"], context.positions)[
+                "params"
+            ],
+            "blocks": jax.vmap(one_block)(jax.random.split(block_key, self.layers)),
+            "final_norm": self.norm().init(key, x)["params"],
+        }
+        if not self.tied:
+            params["lm_head"] = 0.02 * jax.random.normal(head_key, (self.vocab_size, self.width))
+        return params
+
+    def flops_per_token(self, length: int) -> int:
+        """Of a forward and a backward pass: 6 for each weight in a matmul, and attention's."""
+        blocks = jax.tree.leaves(jax.eval_shape(self.init, jax.random.key(0))["blocks"])
+        weights = sum(leaf.size for leaf in blocks if leaf.ndim == 3) + self.vocab_size * self.width
+        return 6 * weights + 12 * self.layers * self.heads * self.kv_shape[1] * length
+
+    def logits(self, params: PyTree, batch: Batch | Any) -> jax.Array:
+        """f32[rows, length, vocabulary] for a batch, or for bare token ids. Dropout is off."""
+        batch = batch if hasattr(batch, "keys") else {"input_ids": batch}
+        batch = {key: jnp.asarray(value) for key, value in batch.items() if value is not None}
+        self.check_batch(batch)
+        return self._logits(params, batch)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _logits(self, params: PyTree, batch: Batch) -> jax.Array:
+        x = run_plainly(bind(self, params)[:-1], params, batch, None)
+        return head.project(*self.head_inputs(params, x))
+
+    def embed(self, params: PyTree, ids: jax.Array, positions: jax.Array, key: Key) -> jax.Array:
+        return apply(Embedding(self), params["embed"], key, ids, positions)
+
+    def head_inputs(self, params: PyTree, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        table = params["embed"]["tokens"] if self.tied else params["lm_head"]
+        return apply(self.norm(), params["final_norm"], None, x), table
+
+    def _embed_segment(self, params: PyTree, _: None, batch: Batch, key: Key) -> jax.Array:
+        return self.embed(params, batch["input_ids"], tokens.context_of(batch).positions, key)
+
+    def _block_segment(self, params: PyTree, x: jax.Array, batch: Batch, key: Key) -> jax.Array:
+        return apply(self.block(), params["blocks"], key, x, tokens.context_of(batch))[0]
+
+    def _loss_segment(self, params: PyTree, x: jax.Array, batch: Batch, _: Key) -> Mean:
+        return head.next_token_loss(*self.head_inputs(params, x), tokens.targets_of(batch))
+
+
+class Embedding(nn.Module):
+    model: Decoder
+
+    @nn.compact
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> jax.Array:
+        model, normal = self.model, nn.initializers.normal(0.02)
+        x = layers.lookup(self.param("tokens", normal, (model.vocab_size, model.width)), ids)
+        if model.learns_positions:
+            table = self.param("positions", normal, (model.max_length, model.width))
+            x += layers.lookup(table, positions).astype(x.dtype)
+        return layers.dropout(self, x, model.embed_dropout)
+
+
+def apply(module: nn.Module, params: PyTree, key: Key, *args: Any) -> Any:
+    return module.apply({"params": params}, *args, rngs={} if key is None else {"dropout": key})

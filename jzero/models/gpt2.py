@@ -1,0 +1,75 @@
+"""GPT-2: learned positions, layer norm, and a GELU feed-forward."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jzero.models.decoder import Decoder
+from jzero.models.layers import Cache, Dense, attend, dropout
+from jzero.models.tokens import Context
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GPT2(Decoder):
+    tied: bool = True
+    hidden: int | None = None  # of the feed-forward; by default 4 x width
+
+    learns_positions = True
+    centred_norm = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._head_size()
+
+    @property
+    def kv_shape(self) -> tuple[int, int]:
+        return self.heads, self._head_size()
+
+    def block(self) -> nn.Module:
+        return Block(self)
+
+
+class Attention(nn.Module):
+    model: GPT2
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, context: Context, cache: Cache | None
+    ) -> tuple[jax.Array, Cache | None]:
+        model = self.model
+        # The columns go head by head, so that a split along them keeps each head together.
+        qkv = Dense(3 * model.width, name="qkv")(x).reshape(*x.shape[:2], model.heads, 3, -1)
+        q, k, v = jnp.unstack(qkv, axis=3)
+        x, cache = attend(self, (q, k, v), context.visible, cache, model.attention_dropout)
+        return Dense(model.width, model.residual_std, name="out")(x), cache
+
+
+class FeedForward(nn.Module):
+    model: GPT2
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        model = self.model
+        x = Dense(model.hidden or 4 * model.width, name="up")(x)
+        return Dense(model.width, model.residual_std, activation=_gelu, name="down")(x)
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    # Its cube overflows fp16 from an input of 41.
+    return jax.nn.gelu(x.astype(jnp.float32)).astype(x.dtype)
+
+
+class Block(nn.Module):
+    model: GPT2
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, context: Context, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache | None]:
+        model = self.model
+        y, cache = Attention(model, name="attn")(model.norm("attn_norm")(x), context, cache)
+        x += dropout(self, y, model.residual_dropout)
+        y = FeedForward(model, name="mlp")(model.norm("mlp_norm")(x))
+        return x + dropout(self, y, model.residual_dropout), cache

@@ -1,0 +1,48 @@
+"""Finds the files of a Hugging Face model, in a folder or on the hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from jzero.errors import InputError
+from jzero.text import read_text
+
+Source = str | os.PathLike[str]
+
+
+def find(source: Source, filename: str) -> Path | None:
+    """The local path of one of the model's files, or None if it has no such file."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder / filename if (folder / filename).is_file() else None
+    if isinstance(source, os.PathLike) or source.startswith((".", "/", "~")) or folder.exists():
+        raise InputError(f"{source} is not a folder. Give a model's folder, or its hub name.")
+    import huggingface_hub  # slow to import, and a local folder does not need it
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(source, filename))
+    except huggingface_hub.errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as cause:  # the client passes on errors of the network and of its own
+        raise InputError(
+            f"{source!r} is not a folder, and the Hugging Face hub did not give its {filename} "
+            f"({type(cause).__name__}). Check the name and the network; "
+            "for a gated model, set HF_TOKEN."
+        ) from cause
+
+
+def require(source: Source, filename: str) -> Path:
+    if (path := find(source, filename)) is None:
+        raise InputError(f"{source} has no {filename}. Give a Hugging Face model that has one.")
+    return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as cause:
+        raise InputError(f"{path}, line {cause.lineno}, is not JSON: {cause.msg}.") from cause
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold one JSON object, but holds {content!r:.40}.")
+    return content

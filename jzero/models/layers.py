@@ -1,0 +1,133 @@
+"""The pieces that GPT-2 and Llama share.
+
+Matmuls run in the type of their weights. Norms and softmax are computed in fp32.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def _cheap(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Keeps only the inputs of `fn` for the backward pass, which repeats its element-wise work."""
+    return jax.checkpoint(fn, prevent_cse=False)
+
+
+class Dense(nn.Module):
+    """`activation(*inputs) @ kernel + bias`. The activation stands here so that it is not saved."""
+
+    features: int
+    std: float = 0.02
+    use_bias: bool = True
+    activation: Callable[..., jax.Array] | None = None
+
+    @nn.compact
+    def __call__(self, *inputs: jax.Array) -> jax.Array:
+        shape = (inputs[0].shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.normal(self.std), shape)
+
+        def product(kernel: jax.Array, *inputs: jax.Array) -> jax.Array:
+            x = self.activation(*inputs) if self.activation else inputs[0]
+            return x.astype(kernel.dtype) @ kernel
+
+        y = (_cheap(product) if self.activation else product)(kernel, *inputs)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,))
+        return y.astype(inputs[0].dtype)
+
+
+class Norm(nn.Module):
+    """Layer norm, or RMS norm if not `centred`."""
+
+    eps: float
+    centred: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:]) if self.centred else 0
+
+        @_cheap
+        def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+            y = x.astype(jnp.float32)
+            if self.centred:
+                y -= y.mean(-1, keepdims=True)
+            y *= lax.rsqrt((y * y).mean(-1, keepdims=True) + self.eps)
+            return (y * scale + bias).astype(x.dtype)
+
+        return normalize(x, scale, bias)
+
+
+def dropout(module: nn.Module, x: jax.Array, rate: float) -> jax.Array:
+    """On only when the module was given a key, which is in training."""
+    if not rate or not module.has_rng("dropout"):
+        return x
+    keep = jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, x.shape)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
+    # Through fp32, since the gradient of a frequent token is a long sum.
+    return table.astype(jnp.float32)[ids].astype(table.dtype)
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values in generation, and where the new ones go."""
+
+    keys: jax.Array  # [rows, length, kv heads, head size]
+    values: jax.Array
+    start: jax.Array
+
+    def add(self, keys: jax.Array, values: jax.Array) -> "Cache":
+        def put(old: jax.Array, new: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), self.start, axis=1)
+
+        return Cache(put(self.keys, keys), put(self.values, values), self.start + keys.shape[1])
+
+
+def attend(
+    module: nn.Module,
+    qkv: tuple[jax.Array, jax.Array, jax.Array],
+    visible: jax.Array,
+    cache: Cache | None,
+    dropout_rate: float,
+) -> tuple[jax.Array, Cache | None]:
+    """Grouped-query attention. [rows, length, heads, head size] -> [rows, length, all heads]."""
+    q, k, v = qkv
+    if cache is not None:
+        cache = cache.add(k, v)
+        k, v = cache.keys, cache.values
+    rows, length, heads, size = q.shape
+    kv_heads = k.shape[2]
+    # The heads of a group become extra queries, which leaves two plain batched matmuls.
+    q = q.transpose(0, 2, 1, 3).reshape(rows, kv_heads, -1, size)
+    k, v = k.transpose(0, 2, 1, 3), v.transpose(0, 2, 1, 3)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
+    visible = jnp.tile(visible[:, None], (1, 1, heads // kv_heads, 1))
+    weights = _masked_softmax(scores * size**-0.5, visible).astype(v.dtype)
+    mixed = jnp.einsum("bhqk,bhkd->bhqd", dropout(module, weights, dropout_rate), v)
+    mixed = mixed.reshape(rows, heads, length, size).transpose(0, 2, 1, 3)
+    return mixed.reshape(rows, length, heads * size), cache
+
+
+@jax.custom_jvp
+def _softmax(scores: jax.Array) -> jax.Array:
+    return jax.nn.softmax(scores)
+
+
+@_softmax.defjvp
+def _softmax_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # In terms of the result alone, so that the backward pass keeps one array of this size.
+    weights, (tangent,) = _softmax(*primals), tangents
+    return weights, weights * (tangent - (weights * tangent).sum(-1, keepdims=True))
+
+
+def _masked_softmax(scores: jax.Array, visible: jax.Array) -> jax.Array:
+    # Finite, so that a padding token that sees nothing gives no NaN.
+    return _softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))

@@ -1,0 +1,66 @@
+"""Named sizes of the built-in models."""
+
+import dataclasses
+from typing import Any
+
+from jzero.errors import ConfigError, suggest
+from jzero.models.decoder import Decoder
+from jzero.models.gpt2 import GPT2
+from jzero.models.llama import Llama, RopeScaling
+
+
+def _gpt2(layers: int, width: int, heads: int) -> GPT2:
+    return GPT2(vocab_size=50257, max_length=1024, layers=layers, width=width, heads=heads)
+
+
+def _llama2(layers: int, width: int, heads: int, kv_heads: int | None, hidden: int) -> Llama:
+    return Llama(
+        vocab_size=32000,
+        max_length=4096,
+        layers=layers,
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        hidden=hidden,
+    )
+
+
+def _llama3(layers: int, width: int, heads: int, hidden: int, small: bool = False) -> Llama:
+    return dataclasses.replace(
+        _llama2(layers, width, heads, 8, hidden),
+        vocab_size=128256,
+        max_length=131072,
+        tied=small,
+        rope_theta=500000.0,
+        rope_scaling=RopeScaling(factor=32.0 if small else 8.0),
+    )
+
+
+SIZES: dict[str, Decoder] = {
+    "gpt2-tiny": GPT2(vocab_size=256, max_length=128, layers=2, width=64, heads=4),
+    "gpt2-124m": _gpt2(12, 768, 12),
+    "gpt2-355m": _gpt2(24, 1024, 16),
+    "gpt2-774m": _gpt2(36, 1280, 20),
+    "gpt2-1.5b": _gpt2(48, 1600, 25),
+    "llama-tiny": dataclasses.replace(_llama2(2, 64, 4, 2, 176), vocab_size=256, max_length=128),
+    "llama2-7b": _llama2(32, 4096, 32, None, 11008),
+    "llama2-13b": _llama2(40, 5120, 40, None, 13824),
+    "llama2-70b": _llama2(80, 8192, 64, 8, 28672),
+    "llama3.2-1b": _llama3(16, 2048, 32, 8192, small=True),
+    "llama3.2-3b": _llama3(28, 3072, 24, 8192, small=True),
+    "llama3.1-8b": _llama3(32, 4096, 32, 14336),
+    "llama3.1-70b": _llama3(80, 8192, 64, 28672),
+}
+
+
+def named(name: str, **changes: Any) -> Decoder:
+    """A named size with some fields changed, such as `named("gpt2-124m", layers=6)`."""
+    if name not in SIZES:
+        raise ConfigError(
+            f"There is no model named {name!r}. {suggest(name, SIZES)} "
+            "Hugging Face weights load with model.pretrained, or models.from_pretrained."
+        )
+    fields = [field.name for field in dataclasses.fields(SIZES[name])]
+    for change in changes.keys() - fields:
+        raise ConfigError(f"The model {name} has no field {change!r}. {suggest(change, fields)}")
+    return dataclasses.replace(SIZES[name], **changes)

@@ -1,0 +1,97 @@
+"""What a language model reads from a batch: positions, visibility and targets."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jzero.errors import InputError, suggest, warn
+
+IGNORED = -100
+KEYS = ("input_ids", "labels", "attention_mask", "segment_ids")
+
+Batch = Mapping[str, Any]
+
+
+class Context(NamedTuple):
+    """Where the tokens stand. An axis of rows may have length 1, for all rows alike."""
+
+    positions: jax.Array  # i32[rows, queries]
+    visible: jax.Array  # bool[rows, queries, keys]
+
+
+def context_of(batch: Batch) -> Context:
+    """Attention is causal and skips padding. Packed sequences each start at position 0."""
+    index = jnp.arange(batch["input_ids"].shape[1])[None]
+    start = jnp.zeros_like(index)
+    if (segments := batch.get("segment_ids")) is not None:
+        is_first = segments != jnp.roll(segments, 1, axis=1)
+        start = lax.cummax(jnp.where(is_first, index, 0), axis=1)
+    keys = index[:, None, :]
+    visible = (start[:, :, None] <= keys) & (keys <= index[:, :, None])
+    if (mask := batch.get("attention_mask")) is not None:
+        visible &= mask[:, None, :] != 0
+    return Context(index - start, visible)
+
+
+def targets_of(batch: Batch) -> jax.Array:
+    """The next token at each position, or `IGNORED`. Given `labels` are not masked by padding."""
+    labels, mask = batch.get("labels"), batch.get("attention_mask")
+    targets = jnp.asarray(batch["input_ids"] if labels is None else labels, jnp.int32)[:, 1:]
+    if labels is None and mask is not None:
+        targets = jnp.where((mask[:, :-1] != 0) & (mask[:, 1:] != 0), targets, IGNORED)
+    if (segments := batch.get("segment_ids")) is not None:
+        targets = jnp.where(segments[:, :-1] == segments[:, 1:], targets, IGNORED)
+    return jnp.pad(targets, ((0, 0), (0, 1)), constant_values=IGNORED)
+
+
+def check(batch: Any, vocab_size: int, max_length: int) -> None:
+    """Raises for a batch that would train wrongly: JAX clamps an index that is out of range."""
+    if not isinstance(batch, Mapping) or batch.get("input_ids") is None:
+        found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
+        raise InputError(f"The batch must be a dict with 'input_ids', but it is {found}.")
+    for key in batch.keys() - KEYS:
+        warn(f"The model does not read the batch's {key!r}. {suggest(str(key), KEYS)}")
+    arrays = {key: batch[key] for key in KEYS if batch.get(key) is not None}
+    shapes = {key: tuple(array.shape) for key, array in arrays.items()}
+    shape = shapes["input_ids"]
+    if len(shape) != 2 or 0 in shape[1:] or set(shapes.values()) != {shape}:
+        raise InputError(f"The batch has the shapes {shapes}. Give each the same [rows, length].")
+    if shape[1] > max_length and "segment_ids" not in arrays:
+        raise InputError(_too_long("Rows", shape[1], max_length))
+    for key in ("input_ids", "labels"):
+        if key in arrays:
+            _check_tokens(key, arrays[key], vocab_size)
+    if shape[1] > max_length and _is_at_hand(arrays["segment_ids"]):
+        segments = np.asarray(arrays["segment_ids"])
+        edges = np.pad(segments[:, 1:] != segments[:, :-1], ((0, 0), (1, 1)), constant_values=True)
+        if (longest := np.diff(np.flatnonzero(edges)).max()) > max_length:
+            raise InputError(_too_long("Packed sequences", longest, max_length))
+
+
+def _too_long(what: str, length: int, limit: int) -> str:
+    return f"{what} have up to {length} tokens, but the model takes {limit}. Cut them to {limit}."
+
+
+def _is_at_hand(array: Any) -> bool:
+    if isinstance(array, jax.Array):
+        return not isinstance(array, jax.core.Tracer) and array.is_fully_addressable
+    return isinstance(array, np.ndarray)
+
+
+def _check_tokens(key: str, tokens: Any, vocab_size: int) -> None:
+    if not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise InputError(f"{key} has the type {tokens.dtype}. Pass integers.")
+    if not _is_at_hand(tokens):
+        return
+    tokens = np.asarray(tokens).astype(np.int64)
+    wrong = ((tokens < 0) | (tokens >= vocab_size)) & ((key != "labels") | (tokens != IGNORED))
+    if wrong.any():
+        row, column = np.argwhere(wrong)[0]
+        raise InputError(
+            f"{key}[{row}, {column}] is {tokens[row, column]}, outside the model's vocabulary of "
+            f"{vocab_size} tokens. Use the model's own tokenizer, or a larger vocab_size."
+        )
