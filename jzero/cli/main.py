@@ -1,0 +1,39 @@
+"""The `jzero` command. It turns jzero's errors and warnings into plain messages."""
+
+import argparse
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jzero.cli import train
+from jzero.errors import InputError, JzeroError, JzeroWarning
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="jzero", description="ZeRO training in JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    train.add_command(commands)
+    args, overrides = parser.parse_known_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # generated text may not fit the locale
+    show_as_usual = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *where: Any) -> None:
+        if issubclass(category, JzeroWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            show_as_usual(message, category, *where)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show  # type: ignore[assignment]
+            args.run(args, overrides)
+    except JzeroError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0
