@@ -1,0 +1,135 @@
+"""Gradients and losses add up rightly over micro-batches and devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from reference import (
+    MLP,
+    STAGES,
+    assert_close,
+    assert_law,
+    make_engine,
+    mlp_loss,
+    mlp_params,
+    plain_loop,
+    regression_batches,
+    train,
+)
+
+import jzero
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("accumulation", [1, 2, 8])
+def test_accumulation_equals_the_whole_batch(stage, accumulation):
+    params, batches = mlp_params(), regression_batches(rows=64)
+    sgd = optax.sgd(0.02)
+    engine = make_engine(MLP, sgd, stage, batch={"size": 64, "accumulation": accumulation})
+    state, history = train(engine, params, batches)
+    expected, _, expected_history = plain_loop(mlp_loss, params, sgd, batches)
+    assert_close((engine.params(state), history), (expected, expected_history))
+
+    def after_one_step(changed_row):
+        y = batches[0]["y"] + (np.arange(64) == changed_row)
+        return engine.params(train(engine, params, [batches[0] | {"y": y}])[0])["out"]
+
+    for row in (0, 7):  # the first and the last micro-batch of one device
+        assert np.abs(after_one_step(row) - after_one_step(None)).max() > 1e-4
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_short_last_batch_is_the_mean_of_its_own_rows(stage):
+    params, batches = mlp_params(), regression_batches(rows=32, steps=4)
+    batches[2] = jax.tree.map(lambda x: x[:24], batches[2])
+    assert_law(
+        MLP, params, optax.sgd(0.02), batches, 4, stage=stage, batch={"size": 32, "micro": 2}
+    )
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("precision", [{}, {"precision": {"dtype": "fp16"}}], ids=["fp32", "fp16"])
+def test_clipping_takes_one_norm_over_all_segments(stage, precision):
+    norms = {"a": 3.0, "b": 4.0, "c": 0.0, "d": 12.0}
+
+    def segment(name):
+        def add(params, total, batch, key):
+            return (0 if total is None else total) + norms[name] / 4 * params[name].sum()
+
+        return jzero.Segment(add, reads=name)
+
+    if precision:
+        precision = precision | {"loss_scale": {"initial_power": 8}}
+    chain = jzero.Chain([segment(name) for name in norms])
+    engine = make_engine(chain, optax.sgd(1.0), stage, clip_norm=1, **precision)
+    state, history = train(engine, {name: np.zeros(16) for name in norms}, [np.zeros(8)])
+    assert history[0, 1] == 13
+    expected = {name: np.full(16, -norm / 4 / 13, np.float32) for name, norm in norms.items()}
+    assert_close(engine.params(state), expected)
+
+
+def masked_loss(w, batch, key):
+    return jzero.Mean((w * batch["loss"] * batch["mask"]).sum(), batch["mask"].sum())
+
+
+@pytest.mark.parametrize("devices", [1, 2], ids=["micro-batches", "devices"])
+def test_loss_is_the_mean_over_tokens_not_over_micro_batches(devices):
+    batch = {"loss": np.float32([[8] * 8, [0] * 8]), "mask": np.arange(8) < np.array([[1], [7]])}
+    engine = make_engine(masked_loss, optax.sgd(0.25), devices=devices, micro=1)
+    state, history = train(engine, np.float32(1), [batch])
+    assert history.tolist() == [[1, 1]]
+    assert engine.params(state) == 0.75
+    assert engine.evaluate(state, batch).loss == 0.75
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_masked_rows_add_nothing(stage):
+    model = jzero.models.named("gpt2-tiny", layers=1, width=8, heads=2, vocab_size=11, max_length=6)
+    params, adam = model.init(jax.random.key(0)), optax.adam(1e-2, eps=1e-3)
+    ids = np.random.default_rng(0).integers(11, size=(8, 6))
+    engine = make_engine(model, adam, stage)
+    state, history = train(
+        engine, params, [{"input_ids": ids, "labels": np.r_[ids[:7], [[-100] * 6]]}]
+    )
+    expected = plain_loop(model, params, adam, [{"input_ids": ids[:7]}])
+    assert_close((engine.params(state), engine.optimizer_state(state), history), expected)
+
+    state, metrics = engine.step(state, {"input_ids": ids, "labels": np.full_like(ids, -100)})
+    assert (metrics.loss, metrics.grad_norm, metrics.skipped) == (0, 0, False)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+
+
+def test_each_term_has_its_own_count():
+    def loss(params, batch, key):
+        errors, high = (batch["x"] @ params["in"]).sum(1) - batch["y"], batch["y"] > 0
+        squares = jzero.Mean(jnp.sum(high * errors**2), high.sum())
+        sizes = jzero.Mean(jnp.sum(~high * jnp.abs(errors)), (~high).sum())
+        return sum([np.float32(0.5) * squares, sizes / 4]) - jnp.mean(errors)
+
+    params, batches, sgd = mlp_params(), regression_batches(), optax.sgd(0.01)
+    engine = make_engine(loss, sgd, devices=4, micro=1)
+    state, history = train(engine, params, batches)
+    expected, _, expected_history = plain_loop(lambda *a: loss(*a).value, params, sgd, batches)
+    assert_close((engine.params(state), history), (expected, expected_history))
+
+
+def test_a_count_may_depend_on_the_parameters():
+    def loss(params, batch, key):
+        fit = batch["x"] @ params["in"]
+        return jzero.Mean(jnp.sum(jax.nn.relu(fit) ** 2), jnp.sum(fit > 0))
+
+    assert_law(loss, mlp_params(), optax.sgd(0.1), regression_batches(), devices=4, micro=2)
+
+
+def test_aux_is_averaged_and_never_differentiated():
+    def loss(params, batch, key):
+        at_zero = jnp.sqrt(jnp.sum((0 * params["out"]) ** 2))  # its gradient is NaN
+        aux = {"y": batch["y"].mean(), "rows": len(batch["y"]), "more": [at_zero]}
+        return mlp_loss(params, batch, key), aux
+
+    (batch,) = regression_batches(steps=1)
+    engine = make_engine(loss, optax.sgd(0.1), devices=4, micro=2)
+    _, metrics = engine.step(engine.init(mlp_params()), batch)
+    assert not metrics.skipped
+    assert metrics["aux"] == {"y": pytest.approx(batch["y"].mean()), "rows": 2, "more": [0]}

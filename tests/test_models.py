@@ -1,0 +1,214 @@
+"""The built-in models: masks, packing, generation, and Hugging Face files."""
+
+import json
+import shutil
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+from reference import GOLDEN, assert_close, assert_law, make_engine
+
+import jzero
+from jzero import models
+
+IDS = np.random.default_rng(0).integers(171, size=(4, 12))
+
+
+@pytest.fixture(scope="module", params=["tiny-gpt2", "tiny-llama"])
+def loaded(request):
+    return models.from_pretrained(GOLDEN / "models" / request.param)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(GOLDEN / "models" / "tiny-llama", tmp_path / "model")
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_loss_and_its_gradient_are_the_cross_entropy_of_the_logits(loaded):
+    model, params = loaded
+    ids = np.random.default_rng(1).integers(171, size=(19, 29))  # three chunks, the last padded
+    batch = {"input_ids": ids, "labels": np.where(ids % 3 == 0, -100, ids)}
+
+    def plain(params):
+        losses = optax.softmax_cross_entropy_with_integer_labels(
+            model.logits(params, ids)[:, :-1], ids[:, 1:]
+        )
+        return losses.mean(where=ids[:, 1:] % 3 != 0)
+
+    found = jax.jit(jax.value_and_grad(lambda params: model(params, batch).value))(params)
+    assert_close(found, jax.jit(jax.value_and_grad(plain))(params))
+
+
+def test_packed_sequences_equal_separate_ones(loaded):
+    model, params = loaded
+    logits, loss = jax.jit(model.logits), jax.jit(model)
+    packed = {"input_ids": IDS, "segment_ids": np.tile(np.repeat([1, 2, 1], 4), (4, 1))}
+    separate = {"input_ids": IDS.reshape(12, 4)}
+    assert_close(logits(params, packed).reshape(12, 4, -1), logits(params, separate))
+    assert_close(loss(params, packed), loss(params, separate))
+
+
+def test_padding_is_neither_seen_nor_predicted(loaded):
+    model, params = loaded
+    mask = np.tile(np.arange(12) >= 3, (4, 1)) & (np.arange(12) < 10)
+
+    @jax.jit
+    def run(padding):
+        batch = {"input_ids": jnp.where(mask, IDS, padding), "attention_mask": mask}
+        return model.logits(params, batch)[:, 3:10], model(params, batch)
+
+    assert_close(run(0), run(99))
+    assert run(0)[1].count == 4 * 6
+
+
+@pytest.mark.parametrize(("name", "recompute"), [("gpt2-tiny", "full"), ("llama-tiny", "matmuls")])
+def test_dropout_obeys_the_law_and_is_off_in_evaluation(name, recompute):
+    rates = dict.fromkeys(["embed_dropout", "attention_dropout", "residual_dropout"], 0.3)
+    model = models.named(name, width=16, **rates)
+    params, batch = model.init(jax.random.key(0)), {"input_ids": IDS}
+    engine, state = assert_law(
+        model, params, optax.sgd(0.1), [batch] * 3, 2, 1, recompute=recompute
+    )
+    params = engine.params(state)
+
+    def loss(**rates):
+        return jax.jit(models.named(name, width=16, **rates))(
+            params, batch, jax.random.key(0)
+        ).value
+
+    without = loss()
+    assert_close(engine.evaluate(state, batch).loss, without)
+    for field in rates:
+        assert abs(loss(**{field: 0.3}) - without) > 1e-5
+
+
+def test_greedy_generation_follows_the_logits_also_from_shards(loaded):
+    model, params = loaded
+    text = models.generate(model, params, IDS[:, :4], 8)
+    np.testing.assert_array_equal(text[:, :4], IDS[:, :4])
+    np.testing.assert_array_equal(text[:, 4:], model.logits(params, text)[:, 3:-1].argmax(-1))
+    engine = make_engine(model, devices=4)
+    sharded = engine.apply(
+        engine.init(params), lambda p, x: models.generate(model, p, x, 8), IDS[:, :4]
+    )
+    np.testing.assert_array_equal(sharded, text)
+
+
+def test_sampling_follows_the_probabilities(loaded):
+    model, params = loaded
+    prompts = np.tile(IDS[:1, :2], (4000, 1))
+    drawn = models.generate(model, params, prompts, 1, 0.3, jax.random.key(0))[:, -1]
+    expected = jax.nn.softmax(model.logits(params, prompts[:1])[0, -1] / 0.3)
+    np.testing.assert_allclose(np.bincount(drawn, minlength=171) / 4000, expected, atol=0.025)
+    with pytest.raises(jzero.InputError, match="must be 0 to 35, not 36"):
+        models.generate(model, params, prompts, 36)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("gpt2-124m", 124_439_808),
+        ("gpt2-1.5b", 1_557_611_200),
+        ("llama2-7b", 6_738_415_616),
+        ("llama2-13b", 13_015_864_320),
+        ("llama2-70b", 68_976_648_192),
+        ("llama3.2-1b", 1_235_814_400),
+        ("llama3.2-3b", 3_212_749_824),
+        ("llama3.1-8b", 8_030_261_248),
+        ("llama3.1-70b", 70_553_706_496),
+    ],
+)
+def test_named_size_has_the_published_parameter_count(name, parameters):
+    shapes = jax.eval_shape(models.named(name).init, jax.random.key(0))
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == parameters
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ({"input_ids": IDS + 1000}, r"input_ids\[0, 0\] is 1145, outside .* of 171"),
+        ({"input_ids": jnp.asarray(-IDS)}, r"input_ids\[0, 0\] is -145"),
+        ({"input_ids": IDS, "labels": 0 * IDS - 1}, r"labels\[0, 0\] is -1"),
+        ({"input_ids": IDS, "labels": IDS[:, 1:]}, r"'labels': \(4, 11\)"),
+        ({"input_ids": IDS[:, 0]}, r"\[rows, length\]"),
+        ({"input_ids": IDS * 1.0}, "Pass integers"),
+        ({"input_ids": np.tile(IDS, 4)}, "48 tokens, but the model takes 37"),
+        ({"input_ids": np.tile(IDS, 4), "segment_ids": np.tile(np.arange(48) // 40, (4, 1))}, "40"),
+        ({"tokens": IDS}, r"with 'input_ids', but it is \['tokens'\]"),
+    ],
+)
+def test_bad_tokens_are_refused_before_compiling(batch, message, compiles):
+    model, params = models.from_pretrained(GOLDEN / "models" / "tiny-gpt2")
+    engine = make_engine(model, devices=2)
+    state = engine.init(params)
+    compiles.clear()
+    with pytest.raises(jzero.InputError, match=message):
+        engine.step(state, batch)
+    assert compiles == []
+
+
+def test_misspelt_batch_key_gets_a_warning(loaded):
+    with pytest.warns(jzero.JzeroWarning, match="Did you mean 'labels'"):
+        loaded[0].check_batch({"input_ids": IDS, "label": IDS})
+
+
+def test_saved_model_loads_unchanged(loaded, tmp_path):
+    models.save_pretrained(tmp_path, *loaded)
+    model, params = models.from_pretrained(tmp_path)
+    assert model == loaded[0]
+    chex.assert_trees_all_equal(params, loaded[1])
+
+
+def test_split_bf16_files_without_the_prefix(folder):
+    _, expected = models.from_pretrained(folder, dtype=jnp.bfloat16)
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    tensors = {k.removeprefix("model."): v.astype(jnp.bfloat16) for k, v in tensors.items()}
+    files = {name: f"part-{i % 3}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        part = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        safetensors.numpy.save_file(part, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    chex.assert_trees_all_equal(models.from_pretrained(folder, dtype=jnp.bfloat16)[1], expected)
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(jzero.InputError, match=r"has no part-1\.safetensors"):
+        models.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "bert"}, "model_type is 'bert'"),
+        ({"hidden_act": "relu"}, "hidden_act='relu'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "not 'yarn'"),
+        ({"num_hidden_layers": 5}, "no tensor model.layers.4"),
+        ({"intermediate_size": 50}, r"shape \(24, 52\), but config.json implies \(24, 50\)"),
+        ({"num_key_value_heads": 3}, "4 heads do not split"),
+        ({"hidden_size": "wide"}, "mistyped"),
+    ],
+)
+def test_unusable_model_is_refused_by_name(folder, changes, message):
+    change_config(folder, **changes)
+    with pytest.raises(jzero.InputError, match=message):
+        models.from_pretrained(folder)
+
+
+def test_missing_damaged_and_surplus_weights(folder):
+    with pytest.raises(jzero.InputError, match="is not a folder"):
+        models.from_pretrained(folder / "nowhere")
+    change_config(folder, num_hidden_layers=3)
+    with pytest.warns(jzero.JzeroWarning, match="does not use 9 tensors"):
+        models.from_pretrained(folder)
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(jzero.InputError, match="is damaged"):
+        models.from_pretrained(folder)
