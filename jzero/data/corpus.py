@@ -13,8 +13,9 @@ Batch = dict[str, np.ndarray]
 
 
 def python_reference() -> str:
-    """About half a megabyte of English that every Python has: the text behind `help()`."""
-    return "\n".join(dict.fromkeys(topics.topics.values()))
+    """English that every Python has: the text behind `help()`, less its tables."""
+    lines = "\n".join(dict.fromkeys(topics.topics.values())).splitlines(keepends=True)
+    return "".join(line for line in lines if not line.lstrip().startswith(("|", "+-", "+=")))
 
 
 @dataclasses.dataclass(frozen=True)
