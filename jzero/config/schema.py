@@ -210,6 +210,20 @@ class Log(Section):
 
 
 @dataclasses.dataclass(frozen=True)
+class Checkpoint(Section):
+    """When `jzero train` saves. It also saves at its end, and when it is told to stop."""
+
+    prefix = "checkpoint."
+    every: int = setting(0, "Steps between saves. 0 is off.", least=0)
+    every_minutes: float = setting(30.0, "Minutes between saves. 0 is off.", least=0)
+    keep: int = setting(3, "How many of the newest checkpoints stay.", least=1)
+    keep_every: int = setting(0, "Checkpoints at multiples of this step stay too.", least=0)
+    weights_from: str | None = setting(
+        None, "A checkpoint whose weights start a new run, with a fresh optimizer."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
 class Config(Section):
     """All settings. A group may be given as a dict: `Config(zero={"stage": 3})`."""
 
@@ -228,6 +242,7 @@ class Config(Section):
     model: Model = Model()
     data: Data = Data()
     log: Log = Log()
+    checkpoint: Checkpoint = Checkpoint()
     # Keys that a DeepSpeed file left to its caller. `initialize` names them.
     unfilled: tuple[str, ...] = ()
 
