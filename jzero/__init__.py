@@ -3,9 +3,10 @@
 from jzero import models
 from jzero.chain.chain import Chain, Segment
 from jzero.chain.loss import Mean
+from jzero.checkpoint.state import restore, save
 from jzero.config.schema import Config
 from jzero.engine.engine import Engine, initialize
-from jzero.errors import ConfigError, DivergedError, InputError, JzeroWarning
+from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, JzeroWarning
 
 __all__ = [
     "Chain",
@@ -14,9 +15,12 @@ __all__ = [
     "DivergedError",
     "Engine",
     "InputError",
+    "JzeroError",
     "JzeroWarning",
     "Mean",
     "Segment",
     "initialize",
     "models",
+    "restore",
+    "save",
 ]

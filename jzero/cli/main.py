@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jzero.cli import train
+from jzero.cli import export, train
 from jzero.errors import InputError, JzeroError, JzeroWarning
 
 
@@ -15,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jzero", description="ZeRO training in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     train.add_command(commands)
+    export.add_command(commands)
     args, overrides = parser.parse_known_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # generated text may not fit the locale
@@ -29,11 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show  # type: ignore[assignment]
-            args.run(args, overrides)
+            return args.run(args, overrides)
     except JzeroError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    return 0

@@ -11,9 +11,10 @@ from jzero.config import files
 from jzero.errors import ConfigError, suggest
 from jzero.training.loop import train
 
+_RUN_AGAIN = 75  # EX_TEMPFAIL. Unlike 143, it tells a scheduler that the run has saved.
 _OVERRIDE = "--config."
 _FLAGS: dict[str, dict[str, Any]] = {
-    "--workdir": {"metavar": "FOLDER", "help": "where metrics.jsonl and TensorBoard events go"},
+    "--workdir": {"metavar": "FOLDER", "help": "for logs and checkpoints; a run there resumes"},
     "--config": {"metavar": "FILE.py", "help": "a file whose get_config() returns a ConfigDict"},
     "--gin_file": {"metavar": "FILE.gin", "action": "append", "help": "a gin file; may repeat"},
     "--gin_param": {"metavar": "BINDING", "action": "append", "help": "such as 'Zero.stage=3'"},
@@ -41,10 +42,10 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace, rest: Sequence[str]) -> None:
+def run(args: argparse.Namespace, rest: Sequence[str]) -> int:
     overrides = _overrides(rest)
     if not args.workdir:
-        raise ConfigError("--workdir is missing. Name a folder for the logs, such as runs/a.")
+        raise ConfigError("--workdir is missing. Name a folder for the run, such as runs/a.")
     gin = args.gin_file or (), args.gin_param or ()
     config = files.load(args.config, *gin, args.deepspeed, overrides)
     if args.cpu_devices is not None:
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace, rest: Sequence[str]) -> None:
             raise ConfigError(f"--cpu_devices is {args.cpu_devices}. Set it to 1 or more.")
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", args.cpu_devices)
-    train(config, Path(args.workdir).expanduser())
+    return 0 if train(config, Path(args.workdir).expanduser()) else _RUN_AGAIN
 
 
 def _overrides(arguments: Sequence[str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Iterator
 from pydoc_data import topics
 
@@ -35,9 +36,17 @@ class Corpus:
         end = count * length
         return cls(tokens[:end].reshape(count, length), tokens[end if held_out else len(tokens) :])
 
-    def training_batch(self, step: int, size: int, seed: int) -> Batch:
-        """Each epoch has every row once, in an order that depends on the seed alone."""
-        epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(self.rows))
+    @functools.cached_property
+    def checksum(self) -> int:
+        """Of the tokens to train on, so that a resumed run can tell that they have changed."""
+        return zlib.crc32(self.rows.data)
+
+    def training_batch(self, step: int, size: int, seed: int, skip: int = 0) -> Batch:
+        """Each epoch has every row once, in an order that depends on the seed alone.
+
+        Step 0 starts after `skip` rows of that order.
+        """
+        epochs, places = np.divmod(skip + step * size + np.arange(size), len(self.rows))
         chosen = [
             _order(seed, epoch, len(self.rows))[place]
             for epoch, place in zip(epochs, places, strict=True)

@@ -18,6 +18,9 @@ class Tokenizer(Protocol):
 
     def decode(self, tokens: np.ndarray) -> str: ...
 
+    def to_json(self) -> str:
+        """The text of a Hugging Face tokenizer.json that gives the same tokens."""
+
 
 class Bytes:
     vocab_size = 256
@@ -29,10 +32,26 @@ class Bytes:
         # A model with a larger vocabulary may go past the bytes. 0xFF is never valid UTF-8.
         return np.minimum(tokens, 0xFF).astype(np.uint8).tobytes().decode(errors="replace")
 
+    def to_json(self) -> str:
+        # Byte-level BPE spells a visible byte as itself, and the others with letters from U+0100.
+        hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+        vocab = {chr(256 + hidden.index(b) if b in hidden else b): b for b in range(256)}
+        options = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        byte_level = {"type": "ByteLevel", **options}
+        return json.dumps(
+            {
+                "version": "1.0",
+                "added_tokens": [],
+                "pre_tokenizer": byte_level,
+                "decoder": byte_level,
+                "model": {"type": "BPE", "vocab": vocab, "merges": []},
+            }
+        )
+
 
 class HuggingFace:
     def __init__(self, path: Path) -> None:
-        text = read_text(path)
+        self._text = text = read_text(path)
         try:
             # The file may ask for padding and truncation, which are meant for single inputs.
             description = json.loads(text) | {"padding": None, "truncation": None}
@@ -48,3 +67,6 @@ class HuggingFace:
 
     def decode(self, tokens: np.ndarray) -> str:
         return self._tokenizer.decode(tokens.tolist())
+
+    def to_json(self) -> str:
+        return self._text

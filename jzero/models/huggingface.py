@@ -15,6 +15,7 @@ from jzero.errors import InputError, warn
 from jzero.models import hf_formats, hub
 from jzero.models.decoder import Decoder
 from jzero.paths import PyTree, is_under, leaf_paths
+from jzero.text import read_text
 
 _WEIGHTS = "model.safetensors"
 # Constants that older releases of transformers saved, and the second copy of a tied head.
@@ -56,17 +57,54 @@ def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decode
     return model, params
 
 
-def save_pretrained(folder: hub.Source, model: Decoder, params: PyTree) -> None:
-    """Writes config.json and model.safetensors, which `transformers` loads."""
+def save_pretrained(
+    folder: hub.Source, model: Decoder, params: PyTree, tokenizer: hub.Source | None = None
+) -> None:
+    """Writes config.json and model.safetensors, which `transformers` loads.
+
+    `tokenizer` is a folder or a hub name, whose tokenizer is written too.
+    """
     _, form = hf_formats.format_of(model)
+    text = None if tokenizer is None else read_text(hub.require(tokenizer, "tokenizer.json"))
     tensors = {
         name: np.ascontiguousarray(form.rearrange(model, path, tensor, False))
         for path, name, tensor in _tensors(form, params)
     }
     folder = Path(folder).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    safetensors.numpy.save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(hf_formats.write_config(model), indent=2) + "\n")
+    with _writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        safetensors.numpy.save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
+        _write_json(folder / "config.json", hf_formats.write_config(model))
+    if text is not None:
+        write_tokenizer(folder, model, text)
+
+
+def write_tokenizer(folder: Path, model: Decoder, text: str) -> None:
+    """Writes `text` as tokenizer.json, and the file that makes `AutoTokenizer` take it as it is."""
+    special = {token["id"]: token["content"] for token in json.loads(text).get("added_tokens", [])}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": model.max_length}
+    for role in ("bos_token", "eos_token", "pad_token"):
+        ids = model.hf_extras.get(f"{role}_id")
+        if (first := ids[0] if isinstance(ids, list) and ids else ids) in list(special):
+            config[role] = special[first]
+    with _writing_to(folder):
+        (folder / "tokenizer.json").write_text(text, encoding="utf-8")
+        _write_json(folder / "tokenizer_config.json", config)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, safetensors.SafetensorError) as cause:
+        raise InputError(
+            f"Cannot write to {folder}: {getattr(cause, 'strerror', cause)}. "
+            "Choose another folder, or free some space."
+        ) from cause
 
 
 def _tensors(form: hf_formats.Format, params: PyTree) -> Iterator[tuple[str, str, np.ndarray]]:

@@ -4,50 +4,63 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorboardX
 from tqdm import tqdm
 
-from jzero.errors import InputError
+from jzero.errors import JzeroError
 
-METRICS, EVENTS = "metrics.jsonl", "tensorboard"
+METRICS, EARLIER, EVENTS = "metrics.jsonl", "metrics.earlier.jsonl", "tensorboard"
 
 
-def prepare(workdir: Path) -> None:
-    """Makes the folder, and moves the logs of an earlier run out of the way."""
+def _rewind(workdir: Path, step: int) -> None:
+    """Ends metrics.jsonl at `step`. What came after it was never saved, and moves to EARLIER."""
+    with (workdir / METRICS).open("a+b") as file:
+        file.seek(0)
+        lines = itertools.takewhile(lambda line: _step_of(line) <= step, file)
+        file.seek(end := sum(map(len, lines)))
+        if rest := file.read():
+            with (workdir / EARLIER).open("ab") as earlier:
+                earlier.write(rest.removesuffix(b"\n") + b"\n")
+            file.truncate(end)
+            print(f"Moved the metrics after step {step} to {workdir / EARLIER}")
+
+
+def _step_of(line: bytes) -> float:
+    """Infinite for a line that is cut off, or is not one of ours."""
     try:
-        workdir.mkdir(parents=True, exist_ok=True)
-        if old := [path for name in (METRICS, EVENTS) if (path := workdir / name).exists()]:
-            numbered = (workdir / f"earlier-{n}" for n in itertools.count(1))
-            aside = next(folder for folder in numbered if not folder.exists())
-            aside.mkdir()
-            for path in old:
-                path.rename(aside / path.name)
-            print(f"Moved the logs of an earlier run to {aside}")
-        (workdir / METRICS).touch()
-    except OSError as cause:
-        raise InputError(
-            f"Cannot write to {workdir}: {cause.strerror}. Choose another --workdir."
-        ) from cause
+        step = json.loads(line)["step"]
+        return step if step >= 1 and line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf
 
 
 class Logs(contextlib.ExitStack):
-    """Shows a progress bar on a terminal, and elsewhere a line every `every` steps."""
+    """Logs the steps after `done`.
 
-    def __init__(self, workdir: Path, steps: int, every: int) -> None:
+    Shows a progress bar on a terminal, and elsewhere a line every `every` steps.
+    """
+
+    def __init__(self, workdir: Path, done: int, steps: int, every: int) -> None:
         super().__init__()
-        self._steps, self._every = steps, every
-        self._file = self.enter_context((workdir / METRICS).open("a", buffering=1))
-        # Absolute, or tensorboardX takes a name like "s3:..." for a remote store.
-        self._events = self.enter_context(
-            tensorboardX.SummaryWriter(str(workdir.resolve() / EVENTS))
-        )
+        self._workdir, self._first, self._steps, self._every = workdir, done + 1, steps, every
+        with self._writing():
+            _rewind(workdir, done)
+            # Absolute, or tensorboardX takes a name like "s3:..." for a remote store. The suffix
+            # keeps a quick restart from overwriting a file, which is named by the second.
+            events = tensorboardX.SummaryWriter(
+                str(workdir.resolve() / EVENTS), purge_step=done + 1, filename_suffix=f".{done}"
+            )
+        self._events = self.enter_context(events)
         screen = shutil.get_terminal_size()  # unlike tqdm, it copes with a size of 0
         bar = tqdm(
+            initial=done,
             total=steps,
             file=sys.stdout,
             disable=not sys.stdout.isatty(),
@@ -63,12 +76,13 @@ class Logs(contextlib.ExitStack):
         step = record["step"]
         # JSON has no NaN or infinity.
         finite = {k: v if v is not None and math.isfinite(v) else None for k, v in record.items()}
-        self._file.write(json.dumps(finite) + "\n")
+        with self._writing(), (self._workdir / METRICS).open("a") as file:
+            file.write(json.dumps(finite) + "\n")
         for name, value in finite.items():
             if name != "step" and value is not None:
                 self._events.add_scalar(name, value, step)
 
-        self._seconds = seconds if step == 1 else 0.9 * self._seconds + 0.1 * seconds
+        self._seconds = seconds if step == self._first else 0.9 * self._seconds + 0.1 * seconds
         status = (
             f"{step}/{self._steps}  loss {record['loss']:.4f}  "
             f"{record['tokens_per_s']:,.0f} tokens/s  {record['tflops_per_device']:.3g} "
@@ -77,12 +91,28 @@ class Logs(contextlib.ExitStack):
         if not self._bar.disable:
             self._bar.set_description_str(status, refresh=False)
             self._bar.update()
-        elif step in (1, self._steps) or step % self._every == 0:
+        elif step in (self._first, self._steps) or step % self._every == 0:
             self._say(f"step {status}")
         if record["skipped"]:
             self._say(f"step {step}  skipped: not finite; loss scale {record['loss_scale']:g}")
         if "eval_loss" in record:
             self._say(f"step {step}  held-out loss {record['eval_loss']:.4f}")
+
+    def sync(self) -> None:
+        """Puts the metrics on the disk, so that no checkpoint is ahead of them."""
+        with self._writing(), (self._workdir / METRICS).open("a") as file:
+            os.fsync(file.fileno())
+            self._events.flush()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as cause:
+            raise JzeroError(
+                f"Cannot write the logs in {self._workdir}: {cause.strerror}. "
+                "Check the disk's free space and the folder's permissions, and run again."
+            ) from cause
 
     def _say(self, line: str) -> None:
         self._bar.write(line)

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from jzero import models
+from jzero.checkpoint import series
+from jzero.checkpoint.state import snapshot
 from jzero.config import batch as batch_rules
 from jzero.config.schema import Config
 from jzero.engine.engine import Engine, Metrics, initialize
@@ -16,38 +18,48 @@ from jzero.engine.state import State
 from jzero.errors import ConfigError, warn
 from jzero.layout.layout import format_bytes
 from jzero.models import tokens
-from jzero.training import inputs, logs
+from jzero.training import guards, inputs, logs, resume
+from jzero.training.saver import Saver
 
 _PROMPT_TOKENS = 16
 
 
-def train(config: Config, workdir: Path) -> None:
+def train(config: Config, workdir: Path) -> bool:
+    """Trains, or goes on from a checkpoint. False means that a signal stopped it, after a save."""
     if config.steps is None:
         raise ConfigError("The length of the run is missing. Set steps, as in --config.steps=100.")
     given, params = inputs.load(config)
     engine = initialize(given.model, config=config)
     size = batch_rules.resolve(config.batch, jax.device_count()).size
     assert size is not None
-    logs.prepare(workdir)
+    folder, corpus = workdir / series.IN_WORKDIR, given.corpus
 
-    corpus = given.corpus
-    print(
-        f"Training on {given.text_name}: {corpus.rows.size:,} tokens and {len(corpus.held_out):,} "
-        f"held out, in batches of {size} x {config.data.length}"
-    )
-    if config.data.held_out and len(corpus.held_out) < 2:
-        warn("The text is too short to hold any of it out. Raise data.held_out to evaluate.")
-    state = engine.init(params)
-    del params  # the host's copy
-    print(engine.layout, flush=True)
-    _print_compiled_memory(engine.lower(state, corpus.training_batch(0, size, config.seed)))
-
-    with logs.Logs(workdir, config.steps, config.log.every) as log:
-        state = _Run(engine, given, size, log).run(state, config.steps)
+    with guards.locked(workdir):
+        state, rows = resume.first_state(folder, engine, params, corpus)
+        del params  # the host's copy
+        done = int(state.step)
+        if done >= config.steps:
+            print(f"This run is finished, at step {done}. To train on, raise --config.steps.")
+            return True
+        _print_text(config, given, size)
+        print(engine.layout, flush=True)
+        _print_compiled_memory(engine.lower(state, corpus.training_batch(0, size, config.seed)))
+        with (
+            guards.StopSignals() as stop,
+            logs.Logs(workdir, done, config.steps, config.log.every) as log,
+            Saver(folder, config.checkpoint) as saver,
+        ):
+            run = _Run(engine, given, size, done * size if rows is None else rows, log, saver, stop)
+            state = run.run(state, config.steps)
+    if (done := int(state.step)) < config.steps:
+        print(f"Stopped, and saved step {done} in {folder}. The same command resumes.")
+        return False
     _print_sample(engine, state, given)
+    print(f"Checkpoints are in {folder}")
     print(
         f"Metrics are in {workdir / logs.METRICS}, and for TensorBoard in {workdir / logs.EVENTS}"
     )
+    return True
 
 
 @dataclasses.dataclass
@@ -55,7 +67,10 @@ class _Run:
     engine: Engine
     given: inputs.Inputs
     size: int
+    rows: int  # read so far, at whatever batch sizes
     log: logs.Logs
+    saver: Saver
+    stop: guards.StopSignals
 
     def __post_init__(self) -> None:
         length = self.engine.config.data.length
@@ -68,18 +83,33 @@ class _Run:
         # A step is logged after the next is under way, so the device never waits for the host.
         waiting: list[tuple[int, Metrics]] = []
         try:
-            for step in range(1, steps + 1):
-                batch = self.given.corpus.training_batch(step - 1, self.size, config.seed)
+            for step in range(int(state.step) + 1, steps + 1):
+                batch = self.given.corpus.training_batch(0, self.size, config.seed, self.rows)
                 state, metrics = self.engine.step(state, batch)
+                self.rows += self.size
                 waiting.append((step, metrics))
                 if len(waiting) > 1:
                     self._record(*waiting.pop(0))
                 if step == steps or (config.log.eval_every and step % config.log.eval_every == 0):
                     self._record(*waiting.pop(), evaluate=state)
+                is_last = step == steps or self.stop.received
+                if self.saver.is_due(step) or is_last:
+                    if waiting:
+                        self._record(*waiting.pop())
+                    self._save(state)
+                if is_last:
+                    break
         finally:
             for entry in waiting:
                 self._record(*entry)
         return state
+
+    def _save(self, state: State) -> None:
+        self.log.sync()
+        self.saver.wait()
+        data = {"rows": self.rows, "crc32": self.given.corpus.checksum}
+        taken, tokenizer = snapshot(self.engine, state), self.given.tokenizer.to_json()
+        self.saver.start(dataclasses.replace(taken, data=data, tokenizer=tokenizer))
 
     def _record(self, step: int, metrics: Metrics, evaluate: State | None = None) -> None:
         record: dict[str, Any] = {"step": step}
@@ -99,6 +129,16 @@ class _Run:
         losses = [float(self.engine.evaluate(state, batch).loss) for batch in batches]
         counts = [int((tokens.targets_of(batch) != tokens.IGNORED).sum()) for batch in batches]
         return {"eval_loss": float(np.average(losses, weights=counts))} if batches else {}
+
+
+def _print_text(config: Config, given: inputs.Inputs, size: int) -> None:
+    corpus = given.corpus
+    print(
+        f"Training on {given.text_name}: {corpus.rows.size:,} tokens and {len(corpus.held_out):,} "
+        f"held out, in batches of {size} x {config.data.length}"
+    )
+    if config.data.held_out and len(corpus.held_out) < 2:
+        warn("The text is too short to hold any of it out. Raise data.held_out to evaluate.")
 
 
 def _print_compiled_memory(lowered: jax.stages.Lowered) -> None:

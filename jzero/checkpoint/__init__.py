@@ -1,0 +1,1 @@
+"""Checkpoints: Orbax files in true shapes, free of any mesh."""

@@ -1,0 +1,108 @@
+"""A folder of checkpoints, one for each step. Each appears and disappears whole, by a rename."""
+
+import itertools
+import os
+import re
+import shutil
+from pathlib import Path
+
+from jzero.checkpoint import files
+from jzero.errors import InputError, JzeroError
+
+IN_WORKDIR = "checkpoints"
+_PARTIAL, _REPLACED = ".partial", ".replaced"
+
+
+def by_step(folder: Path) -> dict[int, Path]:
+    """The finished checkpoints, oldest first."""
+    # One that was about to be replaced counts until its successor is in place.
+    return dict(sorted((_marked(folder, _REPLACED) | _marked(folder, "")).items()))
+
+
+def find(source: str | os.PathLike[str]) -> Path:
+    """The checkpoint that a user means: this one, or the newest of a series or a work directory."""
+    folder = Path(source).expanduser()
+    if found := by_step(folder) or by_step(folder / IN_WORKDIR):
+        return found[max(found)]
+    if _is_checkpoint(folder):
+        return folder
+    raise InputError(
+        f"There is no checkpoint in {folder}. Give the --workdir of a run, a folder passed to "
+        "jzero.save, or one step-N folder."
+    )
+
+
+def add(folder: Path, snapshot: files.Snapshot) -> Path:
+    """Writes a checkpoint, which is on the disk when this returns."""
+    final = folder / f"step-{snapshot.step}"
+    partial, replaced = final.with_suffix(_PARTIAL), final.with_suffix(_REPLACED)
+    if final.exists() and not _is_checkpoint(final):
+        raise InputError(f"{final} exists and is no checkpoint. Move it, or save elsewhere.")
+    try:
+        _tidy(folder)
+        partial.mkdir(parents=True)
+        files.write(partial, snapshot)
+        for path in [*partial.rglob("*"), partial]:
+            _sync(path)
+        if final.exists():
+            final.rename(replaced)
+        partial.rename(final)
+        _sync(folder)
+        _tidy(folder)
+    except Exception as cause:  # Orbax passes on the disk's errors under several types
+        shutil.rmtree(partial, ignore_errors=True)
+        raise JzeroError(
+            f"Cannot save step {snapshot.step} in {folder}: {files.root_cause(cause)}. Earlier "
+            "checkpoints are unharmed. Check the disk's free space and the folder's permissions."
+        ) from cause
+    return final
+
+
+def prune(folder: Path, keep: int, keep_every: int) -> None:
+    """Deletes all but the newest `keep` and the multiples of `keep_every`."""
+    for step, path in list(by_step(folder).items())[:-keep]:
+        if not keep_every or step % keep_every:
+            _delete(path)
+
+
+def set_aside(checkpoint: Path) -> Path:
+    """Takes a damaged checkpoint out of its series, and keeps its files."""
+    names = (checkpoint.with_suffix(f".damaged-{n}") for n in itertools.count(1))
+    return checkpoint.rename(next(name for name in names if not name.exists()))
+
+
+def _marked(folder: Path, suffix: str) -> dict[int, Path]:
+    pattern = re.compile(rf"step-(0|[1-9]\d*){re.escape(suffix)}")
+    matches = ((pattern.fullmatch(path.name), path) for path in folder.glob("step-*"))
+    return {int(match[1]): path for match, path in matches if match and path.is_dir()}
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / files.MANIFEST).exists() or (folder / files.ARRAYS).exists()
+
+
+def _tidy(folder: Path) -> None:
+    """Clears up after a save, which may have been killed at any point."""
+    for path in _marked(folder, _PARTIAL).values():
+        shutil.rmtree(path)
+    for path in _marked(folder, _REPLACED).values():
+        if path.with_suffix("").exists():
+            _delete(path)
+        else:
+            path.rename(path.with_suffix(""))
+
+
+def _delete(checkpoint: Path) -> None:
+    doomed = checkpoint.rename(checkpoint.with_suffix(_PARTIAL))
+    if doomed.is_symlink():  # the files belong to another series
+        doomed.unlink()
+    else:
+        shutil.rmtree(doomed)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,32 @@
+"""The arguments of `jzero export`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jzero.checkpoint import series
+from jzero.checkpoint.export import export
+from jzero.checkpoint.files import Stored
+from jzero.errors import ConfigError
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "export",
+        help="write a checkpoint as a Hugging Face model",
+        description="Writes a checkpoint's weights, config and tokenizer for transformers.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("checkpoint", help="a step-N folder, or a work directory for its newest")
+    parser.add_argument("folder", help="where the model goes")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace, rest: Sequence[str]) -> int:
+    if rest:
+        raise ConfigError(f"{rest[0]!r} is unexpected. Use: jzero export CHECKPOINT FOLDER")
+    stored, folder = Stored(series.find(args.checkpoint)), Path(args.folder).expanduser()
+    export(stored, folder)
+    print(f"Exported {stored.folder} to {folder}")
+    return 0

@@ -1,0 +1,61 @@
+"""The state that a run starts from: its newest whole checkpoint, or else the first weights."""
+
+from pathlib import Path
+
+from jzero.checkpoint import series
+from jzero.checkpoint.files import DamagedError, Stored
+from jzero.checkpoint.state import load, restore, settings_of
+from jzero.data.corpus import Corpus
+from jzero.engine.engine import Engine
+from jzero.engine.state import State
+from jzero.errors import InputError, warn
+from jzero.paths import PyTree
+
+
+def first_state(
+    folder: Path, engine: Engine, params: PyTree, corpus: Corpus
+) -> tuple[State, int | None]:
+    """Also returns how many rows of the text the run has read, if a checkpoint says so."""
+    if resumed := _newest_whole(folder, engine, params):
+        stored, state = resumed
+        print(f"Restored step {stored.step} from {stored.folder}")
+        _list_changes(stored, engine, corpus)
+        return state, None if stored.data is None else stored.data["rows"]
+    if source := engine.config.checkpoint.weights_from:
+        checkpoint = series.find(source)
+        print(f"Starting from the weights of {checkpoint}")
+        return restore(checkpoint, engine, params, weights_only=True), None
+    return engine.init(params), None
+
+
+def _newest_whole(folder: Path, engine: Engine, params: PyTree) -> tuple[Stored, State] | None:
+    damaged: dict[Path, str] = {}
+    for checkpoint in reversed(series.by_step(folder).values()):
+        try:
+            stored = Stored(checkpoint)
+            state = load(stored, engine, params)
+        except DamagedError as error:
+            damaged[checkpoint] = error.finding
+            continue
+        # Not sooner: if none can be read, the fault may lie with this machine.
+        for path, finding in damaged.items():
+            warn(f"{finding} It is now {series.set_aside(path).name}.")
+        return stored, state
+    if damaged:
+        raise InputError(
+            f"{' '.join(damaged.values())} No whole one is left. Copy one back from a backup, or "
+            f"move {folder} away to start again."
+        )
+    return None
+
+
+def _list_changes(stored: Stored, engine: Engine, corpus: Corpus) -> None:
+    changes = [
+        f"{name}: {stored.config[name]} -> {value}"
+        for name, value in settings_of(engine.config).items()
+        if stored.config.get(name, value) != value  # a later release may have more settings
+    ]
+    if stored.data is not None and stored.data["crc32"] != corpus.checksum:
+        changes.append("the tokens to train on")
+    if changes:
+        print("\n  ".join(["Changed since that checkpoint:", *changes]))

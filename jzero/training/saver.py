@@ -1,0 +1,50 @@
+"""When the loop saves, and the thread that writes while it goes on."""
+
+import concurrent.futures
+import contextlib
+import time
+from pathlib import Path
+
+from jzero.checkpoint import series
+from jzero.checkpoint.files import Snapshot
+from jzero.config.schema import Checkpoint
+from jzero.errors import warn
+
+
+class Saver(contextlib.ExitStack):
+    """Writes one checkpoint at a time. Leaving it waits for the last."""
+
+    def __init__(self, folder: Path, settings: Checkpoint) -> None:
+        super().__init__()
+        self._folder, self._settings = folder, settings
+        self._thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+        self._writing: concurrent.futures.Future[None] | None = None
+        self._last = time.monotonic()
+        self.callback(self.wait)
+
+    def is_due(self, step: int) -> bool:
+        """Also raises the error of a write that has failed since the last step."""
+        if self._writing is not None and self._writing.done():
+            self.wait()
+        settings = self._settings
+        if any(every and step % every == 0 for every in (settings.every, settings.keep_every)):
+            return True
+        return 0 < settings.every_minutes <= (time.monotonic() - self._last) / 60
+
+    def wait(self) -> None:
+        """Call it before taking a snapshot, so that the host never holds two."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def start(self, snapshot: Snapshot) -> None:
+        self.wait()
+        self._writing = self._thread.submit(self._write, snapshot)
+        self._last = time.monotonic()
+
+    def _write(self, snapshot: Snapshot) -> None:
+        series.add(self._folder, snapshot)
+        try:
+            series.prune(self._folder, self._settings.keep, self._settings.keep_every)
+        except OSError as cause:
+            warn(f"Cannot delete an old checkpoint in {self._folder}: {cause.strerror}.")
