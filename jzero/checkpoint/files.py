@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import math
+import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -157,9 +159,11 @@ class Stored:
 
 
 def root_cause(error: BaseException) -> str:
-    """The first error of a chain, without the source lines and specs that TensorStore appends."""
+    """The first error of a chain, without the details that TensorStore appends."""
     while error.__cause__ is not None:
         error = error.__cause__
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(code[1]))
     return str(error).partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
 
 

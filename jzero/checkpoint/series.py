@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import shutil
+import uuid
 from pathlib import Path
 
 from jzero.checkpoint import files
@@ -35,7 +36,7 @@ def find(source: str | os.PathLike[str]) -> Path:
 def add(folder: Path, snapshot: files.Snapshot) -> Path:
     """Writes a checkpoint, which is on the disk when this returns."""
     final = folder / f"step-{snapshot.step}"
-    partial, replaced = final.with_suffix(_PARTIAL), final.with_suffix(_REPLACED)
+    partial, replaced = _partial(final), final.with_suffix(_REPLACED)
     if final.exists() and not _is_checkpoint(final):
         raise InputError(f"{final} exists and is no checkpoint. Move it, or save elsewhere.")
     try:
@@ -81,10 +82,15 @@ def _is_checkpoint(folder: Path) -> bool:
     return (folder / files.MANIFEST).exists() or (folder / files.ARRAYS).exists()
 
 
+def _partial(checkpoint: Path) -> Path:
+    """A new name each time, since Orbax may go on writing for a moment after it has failed."""
+    return checkpoint.with_suffix(f".{uuid.uuid4().hex[:8]}{_PARTIAL}")
+
+
 def _tidy(folder: Path) -> None:
     """Clears up after a save, which may have been killed at any point."""
-    for path in _marked(folder, _PARTIAL).values():
-        shutil.rmtree(path)
+    for path in folder.glob(f"step-*{_PARTIAL}"):
+        shutil.rmtree(path, ignore_errors=True)
     for path in _marked(folder, _REPLACED).values():
         if path.with_suffix("").exists():
             _delete(path)
@@ -93,7 +99,7 @@ def _tidy(folder: Path) -> None:
 
 
 def _delete(checkpoint: Path) -> None:
-    doomed = checkpoint.rename(checkpoint.with_suffix(_PARTIAL))
+    doomed = checkpoint.rename(_partial(checkpoint))
     if doomed.is_symlink():  # the files belong to another series
         doomed.unlink()
     else:

@@ -1,10 +1,11 @@
 """The `jzero` command. It turns jzero's errors and warnings into plain messages."""
 
 import argparse
+import functools
 import io
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jzero.cli import export, train
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, overrides = parser.parse_known_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # generated text may not fit the locale
+    sys.unraisablehook = functools.partial(_unless_from_orbax, sys.unraisablehook)
     show_as_usual = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *where: Any) -> None:
@@ -37,3 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+
+
+def _unless_from_orbax(report: Callable[[Any], Any], event: Any) -> None:
+    """After a failed save, each write still under way would bury the error in a traceback."""
+    if str(event.exc_value) != "Event loop is closed":
+        report(event)
