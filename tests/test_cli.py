@@ -99,7 +99,10 @@ def test_tokenizer_and_a_second_run_in_one_folder(tmp_path, book, word_tokenizer
     assert re.search(r"lm_head +301x64", shown)
     assert re.search(r"Sample.*\n(sun|moon|rises|sets|the) ", shown)
     assert len(metrics_in(tmp_path)) == 6
-    assert (tmp_path / "earlier-1" / "metrics.jsonl").read_text() == "from before\n"
+    assert (tmp_path / "metrics.earlier.jsonl").read_text() == "from before\n"
+    assert main(["export", str(tmp_path), str(tmp_path / "model")]) == 0
+    exported = (tmp_path / "model" / "tokenizer.json").read_text()
+    assert exported == (tmp_path / "tokenizer.json").read_text()
 
 
 def test_diverged_fine_tune_reports_each_skip_and_stops(tmp_path, book, capsys):

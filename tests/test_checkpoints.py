@@ -1,0 +1,253 @@
+"""`jzero.save` and `jzero.restore`."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zlib
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from faults import cut_off, flip_a_bit, full_disk, largest_file
+from reference import (
+    MLP,
+    ROOT,
+    assert_close,
+    bytes_on_first_device,
+    make_engine,
+    mlp_loss,
+    mlp_params,
+    normal,
+    plain_loop,
+    regression_batches,
+    train,
+)
+
+import jzero
+from jzero.checkpoint import files
+
+ADAM = optax.adam(1e-2)
+BATCHES = regression_batches(rows=24, steps=4)
+PARAMS = mlp_params(hidden=13)  # which no device count here divides
+
+
+def contents(engine, state):
+    return engine.params(state), engine.optimizer_state(state)
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Two steps at stage 3 on 8 devices."""
+    engine = make_engine(MLP, ADAM)
+    state, _ = train(engine, PARAMS, BATCHES[:2])
+    return jzero.save(tmp_path_factory.mktemp("saved"), engine, state), engine, state
+
+
+@pytest.fixture
+def copy(saved, tmp_path):
+    return shutil.copytree(saved[0], tmp_path / "step-2")
+
+
+@pytest.mark.parametrize(("stage", "devices"), [(1, 4), (2, 3), (3, 6), (0, 1)])
+def test_another_layout_loads_bit_for_bit_and_trains_on(saved, stage, devices):
+    path, *old = saved
+    engine = make_engine(MLP, ADAM, stage, devices)
+    state = jzero.restore(path.parent, engine, PARAMS)
+    chex.assert_trees_all_equal(contents(engine, state), contents(*old))
+    for batch in BATCHES[2:]:
+        state, _ = engine.step(state, batch)
+    assert_close(contents(engine, state), plain_loop(mlp_loss, PARAMS, ADAM, BATCHES)[:2])
+
+
+def test_checksums_do_not_depend_on_the_layout(saved, tmp_path):
+    engine = make_engine(MLP, ADAM, stage=2, devices=3)
+    again = jzero.save(tmp_path, engine, jzero.restore(saved[0], engine, PARAMS))
+    first, second = (json.loads((p / "manifest.json").read_text()) for p in (saved[0], again))
+    assert first["tensors"] == second["tensors"]
+    assert first["tensors"]["params/layers/w"]["shape"] == [3, 13, 13]
+
+
+def test_restore_runs_no_init_and_gives_each_device_its_share(tmp_path, compiles, monkeypatch):
+    monkeypatch.setattr(files, "_READ_BYTES", 50_000)
+
+    def init(key):
+        return jax.tree.map(lambda x: jax.random.normal(key, x.shape), mlp_params(hidden=64))
+
+    engine = make_engine(MLP, ADAM)
+    first = engine.init(init)
+    compiles.clear()
+    state = jzero.restore(jzero.save(tmp_path, engine, first), engine, init)
+    assert compiles == []
+    chex.assert_trees_all_equal(state, first)
+    assert bytes_on_first_device(state) < 1.05 * sum(x.nbytes for x in jax.tree.leaves(state)) / 8
+
+
+def test_awkward_leaves_and_a_random_key_in_the_optimizer(tmp_path):
+    params = normal(0, {"a": {"b": (5,)}, "a/b": (5,), "a.b": (), "cold": (5,), "empty": (0, 3)})
+    params |= {"count": np.arange(3, dtype=np.int32), "mask": np.array([True, False])}
+
+    def loss(p, batch, key):
+        return jnp.mean(batch["x"] * p["a"]["b"] * p["a/b"] * p["cold"] + p["a.b"]) ** 2
+
+    optimizer = optax.chain(optax.add_noise(0.1, 0.5, key=0), ADAM)
+    settings = {"precision": {"dtype": "bf16"}, "frozen": lambda path: path == "cold"}
+    engine = make_engine(loss, optimizer, devices=2, **settings)
+    state, _ = train(engine, params, BATCHES[:1])
+    restored = jzero.restore(jzero.save(tmp_path, engine, state), engine, params)
+    after = [engine.params(engine.step(each, BATCHES[1])[0]) for each in (state, restored)]
+    chex.assert_trees_all_equal(*after, strict=True)
+
+
+def fp16_run(folder, first, last):
+    """Steps `first` to `last` with dropout and a warm-up. Step 2 overflows."""
+
+    def loss(params, batch, key):
+        x = jnp.tanh(batch["x"].astype(jnp.float16) @ params["in"])
+        x *= jax.random.bernoulli(key, 0.8, x.shape)
+        return jnp.mean((x @ params["out"] - batch["y"]) ** 2)
+
+    engine = make_engine(
+        loss,
+        devices=2,
+        precision={"dtype": "fp16"},
+        loss_scale={"initial_power": 8, "window": 4, "hysteresis": 1},
+        schedule={"name": "warmup", "warmup_steps": 10},
+    )
+    state = engine.init(PARAMS) if first == 1 else jzero.restore(folder, engine, PARAMS)
+    batches, history = regression_batches(steps=last), []
+    batches[1]["y"] *= 1e6
+    for batch in batches[first - 1 :]:
+        state, m = engine.step(state, batch)
+        weights = jax.tree.map(np.ndarray.tolist, engine.params(state))
+        history.append([m.loss.item(), m.learning_rate.item(), m.loss_scale.item(), weights])
+        if int(state.step) == 5:
+            jzero.save(folder, engine, state)
+    return history
+
+
+def test_fp16_resumes_bit_for_bit_in_a_new_process(tmp_path):
+    unbroken = fp16_run(tmp_path, 1, 12)
+    assert [scale for _, _, scale, _ in unbroken] == [256] + [128] * 5 + [256] * 4 + [512] * 2
+    code = "import conftest, sys, test_checkpoints as t; print(t.fp16_run(sys.argv[1], 6, 12))"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))}
+    shown = subprocess.check_output([sys.executable, "-c", code, tmp_path], env=environment)
+    assert shown.decode().strip() == str(unbroken[5:])
+
+
+def test_another_precision_keeps_the_master_weights_and_starts_its_own_loss_scale(saved):
+    path, *old = saved
+    engine = make_engine(MLP, ADAM, precision={"dtype": "fp16"}, loss_scale={"initial_power": 5})
+    state = jzero.restore(path, engine, PARAMS)
+    chex.assert_trees_all_equal(contents(engine, state), contents(*old))
+    assert engine.step(state, BATCHES[2])[1].loss_scale == 32
+
+
+def test_weights_alone_start_any_optimizer_afresh(saved):
+    path, old, old_state = saved
+    engine = make_engine(MLP, optax.lion(1e-3), stage=1, precision={"dtype": "bf16"})
+    state = jzero.restore(path, engine, PARAMS, weights_only=True)
+    chex.assert_trees_all_equal(state, engine.init(old.params(old_state)))
+
+
+@pytest.mark.parametrize(
+    ("params", "optimizer", "message"),
+    [
+        (mlp_params(hidden=16), ADAM, r"model: 'params/in' is float\[5, 13\] there and .*5, 16"),
+        (PARAMS | {"new": np.ones(2)}, ADAM, "model: 'params/new' is absent there"),
+        (PARAMS, optax.sgd(0.1), "optimizer.*'optimizer/0/count' is int32.* absent.*weights_only"),
+    ],
+    ids=["wider", "one more tensor", "sgd"],
+)
+def test_another_model_or_optimizer_is_refused(saved, params, optimizer, message):
+    with pytest.raises(jzero.InputError, match=f"is of another {message}"):
+        jzero.restore(saved[0], make_engine(MLP, optimizer), params)
+
+
+def test_a_flipped_bit_is_caught(saved, copy):
+    flip_a_bit(copy, saved[1].params(saved[2])["layers"]["w"])
+    with pytest.raises(jzero.InputError, match="'params/layers/w' fails its checksum"):
+        jzero.restore(copy, saved[1], PARAMS)
+
+
+def test_a_cut_off_or_missing_file_is_named(saved, copy):
+    path = largest_file(copy / "arrays")
+    cut_off(path)
+    with pytest.raises(jzero.InputError, match=rf"damaged: arrays/.*{path.name} has \d+ bytes"):
+        jzero.restore(copy.parent, saved[1], PARAMS)
+    path.unlink()
+    with pytest.raises(jzero.InputError, match=f"{path.name} is missing"):
+        jzero.restore(copy, saved[1], PARAMS)
+
+
+def test_orbax_files_that_make_no_sense(saved, copy):
+    for path in copy.rglob("*.ocdbt"):
+        path.write_bytes(bytes(path.stat().st_size))
+    with pytest.raises(jzero.InputError, match="damaged: Orbax cannot read"):
+        jzero.restore(copy, saved[1], PARAMS)
+
+
+def test_a_damaged_manifest_and_a_later_format(saved, copy):
+    path = copy / "manifest.json"
+    manifest = json.loads(path.read_text()) | {"format": 2}
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(jzero.InputError, match=r"manifest\.json fails its checksum"):
+        jzero.restore(copy, saved[1], PARAMS)
+    del manifest["crc32"]
+    manifest["crc32"] = zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(jzero.InputError, match=r"has format 2.*Upgrade"):
+        jzero.restore(copy, saved[1], PARAMS)
+    cut_off(path)
+    with pytest.raises(jzero.InputError, match=r"manifest\.json is not JSON"):
+        jzero.restore(copy, saved[1], PARAMS)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from Orbax
+def test_a_failed_write_leaves_the_checkpoint_that_it_would_replace(saved, copy):
+    _, engine, state = saved
+    zeroed = engine.edit(state, optax.tree.zeros_like)
+    with pytest.raises(jzero.JzeroError, match=r"Cannot save step 2.*too large"), full_disk(2000):
+        jzero.save(copy.parent, engine, zeroed)
+    chex.assert_trees_all_equal(jzero.restore(copy.parent, engine, PARAMS), state)
+    jzero.save(copy.parent, engine, zeroed)
+    assert not (copy.parent / "step-2.replaced").exists()
+    chex.assert_trees_all_equal(jzero.restore(copy.parent, engine, PARAMS), zeroed)
+
+
+def test_what_a_killed_save_leaves_behind(saved, copy, tmp_path):
+    _, engine, state = saved
+    (tmp_path / "step-3.0a1b2c3d.partial" / "arrays").mkdir(parents=True)
+    copy.rename(tmp_path / "step-2.replaced")
+    chex.assert_trees_all_equal(jzero.restore(tmp_path, engine, PARAMS), state)
+    with pytest.warns(jzero.JzeroWarning, match="holds step 2, which `restore` will prefer"):
+        jzero.save(tmp_path, engine, engine.init(PARAMS))
+    assert names_in(tmp_path) == ["step-0", "step-2"]
+
+
+def test_folders_that_are_no_checkpoint(saved, tmp_path):
+    _, engine, state = saved
+    with pytest.raises(jzero.InputError, match="no checkpoint in"):
+        jzero.restore(tmp_path / "nowhere", engine, PARAMS)
+    (tmp_path / "step-2" / "notes").mkdir(parents=True)
+    with pytest.raises(jzero.InputError, match="exists and is no checkpoint"):
+        jzero.save(tmp_path, engine, state)
+    assert (tmp_path / "step-2" / "notes").exists()
+
+
+def test_checkpoints_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs" / "checkpoints.md").read_text(), {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, names)
+    weights = names["engine"].params(names["state"])
+    np.testing.assert_array_equal(names["embedding"], weights["embed"]["tokens"])

@@ -1,0 +1,88 @@
+"""`jzero export`."""
+
+import json
+import re
+
+import chex
+import jax
+import numpy as np
+import pytest
+from reference import MLP, ROOT, make_engine, mlp_params, normal
+
+import jzero
+from jzero import models
+from jzero.cli.main import main
+from jzero.data.tokenizer import Bytes, HuggingFace
+
+RUN = ROOT / "tests" / "format1"
+TEXT = "".join(map(chr, range(1, 400))) + " naïve  cafés\ncost €3 🙂"
+
+
+@pytest.mark.filterwarnings("always::jzero.errors.JzeroWarning")
+def test_any_layout_and_precision_gives_the_master_weights(tmp_path, capsys, compiles):
+    model = models.named("llama-tiny", rope_scaling=models.RopeScaling(8, 1, 4, 64))
+    shapes = jax.tree.map(lambda leaf: leaf.shape, jax.eval_shape(model.init, jax.random.key(0)))
+    settings = {"precision": {"dtype": "bf16"}, "frozen": lambda path: path == "lm_head"}
+    engine = make_engine(model, devices=3, **settings)
+    state = engine.init(normal(0, shapes))
+    jzero.save(tmp_path, engine, state)
+    compiles.clear()
+    assert main(["export", str(tmp_path), str(tmp_path / "model")]) == 0
+    assert compiles == []
+    assert "keeps no tokenizer" in capsys.readouterr().err
+    found_model, found = models.from_pretrained(tmp_path / "model")
+    assert found_model == model
+    chex.assert_trees_all_equal(found, jax.tree.map(np.float32, engine.params(state)))
+
+
+def test_bytes_as_a_hugging_face_tokenizer(tmp_path):
+    (tmp_path / "tokenizer.json").write_text(Bytes().to_json())
+    tokenizer = HuggingFace(tmp_path / "tokenizer.json")
+    assert tokenizer.encode(TEXT).tolist() == list(TEXT.encode())
+    assert tokenizer.decode(Bytes().encode(TEXT)) == TEXT
+
+
+def test_save_pretrained_with_a_tokenizer_names_its_special_tokens(tmp_path):
+    description = json.loads(Bytes().to_json()) | {"added_tokens": [{"id": 7, "content": "<end>"}]}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    model = models.named("gpt2-tiny", hf_extras={"eos_token_id": [7, 8], "bos_token_id": None})
+    params = jax.tree.map(
+        lambda x: np.zeros(x.shape), jax.eval_shape(model.init, jax.random.key(0))
+    )
+    models.save_pretrained(tmp_path / "model", model, params, tokenizer=tmp_path)
+    assert json.loads((tmp_path / "model" / "tokenizer.json").read_text()) == description
+    config = json.loads((tmp_path / "model" / "tokenizer_config.json").read_text())
+    assert (config["eos_token"], config.get("bos_token")) == ("<end>", None)
+
+
+def test_transformers_gives_the_same_tokens_and_logits(tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    assert main(["export", str(RUN), str(tmp_path)]) == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer(TEXT).input_ids == list(TEXT.encode())
+    assert tokenizer.decode(list(TEXT.encode())) == TEXT
+
+    model = models.named("gpt2-tiny", width=8, heads=2, max_length=8)
+    engine = make_engine(model)
+    params = engine.params(jzero.restore(RUN, engine, model.init, weights_only=True))
+    ids = np.array([tokenizer("the sun ").input_ids])
+    with torch.no_grad():
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(ids))
+    ours = jax.jit(model.logits)(params, {"input_ids": ids})
+    np.testing.assert_allclose(ours, theirs.logits, atol=1e-5, rtol=0)
+
+
+def test_what_cannot_be_exported(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    engine = make_engine(MLP)
+    jzero.save("own", engine, engine.init(mlp_params()))
+    (tmp_path / "file").touch()
+    for arguments, message in [
+        (["nowhere", "model"], "no checkpoint in nowhere"),
+        (["own", "model"], "not of a built-in model"),
+        ([str(RUN), "file"], "Cannot write to file"),
+        ([str(RUN), "model", "--fast"], "'--fast' is unexpected"),
+    ]:
+        assert main(["export", *arguments]) == 2
+        assert re.match(f"error: .*{message}", capsys.readouterr().err)
+    assert not (tmp_path / "model").exists()
