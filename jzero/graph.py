@@ -5,12 +5,13 @@ Their details change between JAX releases, so everything else works on `Graph`.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _COSTLY = {"while", "scan", "dot_general", "cholesky", "eigh", "qr", "svd"}
@@ -45,6 +46,7 @@ class Graph:
         self._jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
         self.in_tree: Any = jax.tree.structure(args)
         self.out_tree: Any = jax.tree.structure(shapes)
+        self.out_shapes = shapes
         self.constants: dict[Value, Any] = {}
         self.ops: list[Op] = []
         self.inputs = [_value_like(var) for var in self._jaxpr.jaxpr.invars]
@@ -55,11 +57,13 @@ class Graph:
         """The flat outputs of the function as it was traced."""
         return core.jaxpr_as_fun(self._jaxpr)(*jax.tree.leaves(args))
 
-    def needed_for(self, wanted: Iterable[Value], effects: bool = False) -> list[Op]:
-        live, ops = set(wanted), []
+    def needed_for(
+        self, wanted: Iterable[Value], given: Container[Value] = (), effects: bool = False
+    ) -> list[Op]:
+        live, ops = {value for value in wanted if value not in given}, []
         for op in reversed(self.ops):
             if live.intersection(op.outputs) or (effects and op.has_effects):
-                live.update(op.inputs)
+                live.update(value for value in op.inputs if value not in given)
                 ops.append(op)
         return ops[::-1]
 
@@ -74,7 +78,7 @@ class Graph:
     def compute(self, wanted: Sequence[Value], given: Mapping[Value, Any]) -> list[Any]:
         """Runs just the operations that lead from `given` to `wanted`."""
         known = {**self.constants, **given}
-        for op in self.needed_for(wanted):
+        for op in self.needed_for(wanted, given):
             known.update(zip(op.outputs, op.run(*(known[v] for v in op.inputs)), strict=True))
         return [known[value] for value in wanted]
 
@@ -112,6 +116,14 @@ class Graph:
         name, run = ("map", _mapped(eqn)) if _is_map(eqn) else (name, _bound(eqn))
         self.ops.append(Op(name, tuple(inputs), outputs, run, eqn.params, bool(eqn.effects)))
         return outputs
+
+
+def reads_first_argument(fn: Callable[..., Any], first: Any, *rest: Any) -> bool:
+    """Whether the result depends on `first`. Unlike `Graph`, this looks inside loops."""
+    jaxpr = jax.make_jaxpr(fn)(first, *rest).jaxpr
+    _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    start = len(used) - len(jax.tree.leaves((first, rest)))
+    return any(used[start : start + len(jax.tree.leaves(first))])
 
 
 def _value_like(var: Any) -> Value:

@@ -44,9 +44,9 @@ OPTIMIZERS = {
 }
 
 
-def random_model(draw):
+def random_model(draw, least_layers=1):
     """A chain with a stack, tied and shared weights, dropout, an integer carry and two terms."""
-    width, layers = draw.choice([3, 8, 13]), draw.randint(1, 5)
+    width, layers = draw.choice([3, 8, 13]), least_layers + draw.randint(0, 4)
     sizes = [0, 1, 2, 3, 7, 8, 16, 25]
     odd = [tuple(draw.choices(sizes, k=draw.randint(0, 3))) for _ in range(draw.randint(1, 3))]
     stack = {"w": (layers, width, width), "gate": (layers, *draw.choice([(), (1,), (width,)]))}
@@ -66,13 +66,13 @@ def random_model(draw):
     def leave(p, carry, batch, key):
         fit = (carry["x"] @ p["tied"].T).mean(1) + sum(jnp.sin(w).sum() for w in p["odd"]) / 50
         errors = jnp.where(carry["counted"], (fit - batch["y"]) ** 2, 0)
-        penalty = jnp.mean(carry["x"] ** 2) + jnp.mean(p["stack"]["w"] ** 2)
+        penalty = jnp.mean(carry["x"] ** 2) + jnp.mean(p["stack"]["gate"] ** 2)
         return jzero.Mean(errors.sum(), carry["counted"].sum()) + 0.1 * penalty
 
     segments = [
         jzero.Segment(enter, reads="tied"),
         jzero.Segment(layer, reads=("shared", "order"), repeat="stack"),
-        jzero.Segment(leave, reads=("tied", "odd", "stack/w")),
+        jzero.Segment(leave, reads=("tied", "odd", "stack/gate")),
     ]
     return jzero.Chain(segments), params
 
@@ -98,4 +98,35 @@ def test_law(optimizer, stage):
         clip_norm=draw.choice([0.0, 0.0, 0.2]),
         recompute=draw.choice(["none", "matmuls", "full"]),
         zero={"keep_whole_below": draw.choice([0, 0, 20])},
+    )
+
+
+SCHEDULES = ["1f1b", "interleaved", "zero_bubble", "gpipe"]
+# (stages, replicas, shard, tensor)
+MESHES = [(2, 1, 4, 1), (4, 1, 2, 1), (2, 1, 3, 1), (3, 1, 2, 1), (2, 2, 2, 1)]
+
+
+@pytest.mark.filterwarnings("ignore:The optimizer treats")
+@pytest.mark.parametrize("case", range(32))
+def test_law_on_a_mesh(case):
+    """Each schedule meets each ZeRO stage twice. Optimizers and meshes go round; the rest is drawn."""
+    draw = random.Random(case)
+    stages, replicas, shard, tensor = MESHES[case % len(MESHES)]
+    pipeline = {"stages": stages, "split": draw.choice(["cost", "parameters", "uniform"])}
+    pipeline |= {"schedule": SCHEDULES[case // 4 % 4]} if stages > 1 else {}
+    chain, params = random_model(draw, stages * (2 if "interleaved" in pipeline.values() else 1))
+    micro, accumulation = draw.randint(1, 2), draw.randint(1, 7)
+    assert_law(
+        chain,
+        params,
+        list(OPTIMIZERS.values())[case % len(OPTIMIZERS)],
+        regression_batches(rows=replicas * shard * micro * accumulation),
+        devices=stages * replicas * shard * tensor,
+        stage=case % 4,
+        micro=micro,
+        frozen=jax.tree.map(lambda _: draw.random() < 0.15, params),
+        clip_norm=draw.choice([0.0, 0.2]),
+        recompute=draw.choice(["none", "matmuls", "full"]),
+        pipeline=pipeline,
+        mesh={"shard": shard, "tensor": tensor},
     )

@@ -1,6 +1,7 @@
 """The description of a model as segments, and its meaning on one device."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,11 +26,14 @@ class Segment:
         reads: paths of the parameters or subtrees that `fn` reads, such as "embed/tokens".
         repeat: paths of parameters stacked along a first axis of layers. `fn` runs once for each
             layer, and sees that layer of them.
+        cost: the work of one layer, by which a pipeline is balanced, as the number of weights in a
+            matmul of equal work. By default, the number of parameters that it reads.
     """
 
     fn: Callable[[PyTree, PyTree, PyTree, Key], PyTree]
     reads: str | Sequence[str] = ()
     repeat: str | Sequence[str] = ()
+    cost: float | None = None
 
 
 class Chain:
@@ -100,10 +104,14 @@ class Link:
                 "each to one number of layers, and name those that all layers share in `reads`."
             )
         self.layers: int | None = next(iter(depths.values()), None)
+        self.size = sum(math.prod(leaves[i].shape[i in self.stacked :]) for i in self.leaves)
+        self.cost = self.size if self._segment.cost is None else self._segment.cost
+        names = _as_list(self._segment.repeat) or _as_list(self._segment.reads)
+        self.name = "+".join(names) or f"segment {position}"
 
     def _select(self, prefixes: str | Sequence[str]) -> list[int]:
         chosen = []
-        for prefix in [prefixes] if isinstance(prefixes, str) else prefixes:
+        for prefix in _as_list(prefixes):
             found = [i for i, path in enumerate(self._paths) if is_under(path, prefix)]
             if prefix and not found:
                 parts = [path.split("/")[: prefix.count("/") + 1] for path in self._paths]
@@ -145,17 +153,16 @@ class Link:
         return output
 
     def each_layer(
-        self,
-        body: Callable[[PyTree, jax.Array | None, PyTree], tuple[PyTree, PyTree]],
-        carry: PyTree,
-        xs: PyTree = None,
-        reverse: bool = False,
-    ) -> tuple[PyTree, PyTree]:
-        """Scans `body(carry, layer, x)`. A segment that does not repeat has the one layer None."""
+        self, body: Callable[[PyTree, jax.Array | None], PyTree], carry: PyTree
+    ) -> PyTree:
+        """Repeats `carry = body(carry, layer)`. A segment that does not repeat has the layer None."""
         if self.layers is None:
-            return body(carry, None, xs)
-        rows = (jnp.arange(self.layers), xs)
-        return lax.scan(lambda carry, row: body(carry, *row), carry, rows, reverse=reverse)
+            return body(carry, None)
+        return lax.fori_loop(0, self.layers, lambda layer, carry: body(carry, layer), carry)
+
+
+def _as_list(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _types(tree: PyTree) -> PyTree:
@@ -172,11 +179,11 @@ def run_plainly(links: Sequence[Link], params: PyTree, batch: PyTree, key: Key) 
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(params)]
 
     def run(link: Link, carry: PyTree) -> PyTree:
-        def body(carry: PyTree, layer: jax.Array | None, _: None) -> tuple[PyTree, None]:
+        def body(carry: PyTree, layer: jax.Array | None) -> PyTree:
             weights = [leaves[i][layer] if i in link.stacked else leaves[i] for i in link.leaves]
-            return link.apply(weights, carry, batch, link.key_for(key, layer)), None
+            return link.apply(weights, carry, batch, link.key_for(key, layer))
 
-        return link.each_layer(body, carry)[0]
+        return link.each_layer(body, carry)
 
     carry = None
     for link in links:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jzero.graph import Graph
+from jzero.graph import Graph, Value
 from jzero.paths import PyTree
 
 Arrays = list[jax.Array]
@@ -61,12 +61,16 @@ class Pullback:
         self._given = jax.tree.leaves((weights, batch))
         varying = graph.downstream_of(jax.tree.leaves((carry, key, None if in_loop else batch)))
         self._is_saved = [residual in varying for residual in self._residuals]
+        self.saved = _shapes(_pick(self._residuals, self._is_saved))
+        d_output = list(filter(is_float, jax.tree.leaves(graph.out_shapes[0])))
+        self.backward_args = args[0], self.saved, args[2], d_output  # as shapes
 
     def forward(
         self, weights: Arrays, carry: PyTree, batch: PyTree, key: Any
     ) -> tuple[PyTree, Arrays]:
         """The output, and the activations that `backward` needs."""
-        results = self._graph(weights, carry, batch, key)
+        with jax.named_scope("layer"):
+            results = self._graph(weights, carry, batch, key)
         count = self._output_tree.num_leaves
         return self._output_tree.unflatten(results[:count]), _pick(results[count:], self._is_saved)
 
@@ -78,7 +82,45 @@ class Pullback:
         dropped = _pick(self._residuals, [not flag for flag in self._is_saved])
         kept, remade = iter(saved), iter(self._graph.compute(dropped, given))
         residuals = [next(kept if flag else remade) for flag in self._is_saved]
-        return self._pullback_tree.unflatten(residuals)(d_output)
+        with jax.named_scope("layer"):
+            return self._pullback_tree.unflatten(residuals)(d_output)
+
+
+class SplitBackward:
+    """A backward pass in two halves: the carry's gradient now, and the weights' later.
+
+    The first hands the second what they have in common, so no arithmetic is done twice.
+    """
+
+    def __init__(self, pullback: Pullback) -> None:
+        self._graph = graph = Graph(pullback.backward, *pullback.backward_args)
+        weights, saved, batch, self._d_output = graph.in_tree.unflatten(graph.inputs)
+        self._given = jax.tree.leaves((weights, saved, batch))
+        self._d_weights, self._d_carry = graph.out_tree.unflatten(graph.outputs)
+        first = {value for op in graph.needed_for(self._d_carry) for value in op.outputs}
+        first = first & graph.downstream_of([*saved, *self._d_output]) | set(self._d_output)
+        second = (value for op in graph.needed_for(self._d_weights, first) for value in op.inputs)
+        self._handed = [v for v in dict.fromkeys([*second, *self._d_weights]) if v in first]
+        self.handed = _shapes(self._handed)
+
+    def to_carry(
+        self, weights: Arrays, saved: Arrays, batch: PyTree, d_output: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """The gradient of the carry's floats, and what `to_weights` needs."""
+        given = zip(
+            self._graph.inputs, jax.tree.leaves((weights, saved, batch, d_output)), strict=True
+        )
+        results = self._graph.compute([*self._d_carry, *self._handed], dict(given))
+        return results[: len(self._d_carry)], results[len(self._d_carry) :]
+
+    def to_weights(self, weights: Arrays, saved: Arrays, batch: PyTree, handed: Arrays) -> Arrays:
+        arrays = jax.tree.leaves((weights, saved, batch, handed))
+        given = dict(zip([*self._given, *self._handed], arrays, strict=True))
+        return self._graph.compute(self._d_weights, given)
+
+
+def _shapes(values: Sequence[Value]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values]
 
 
 def _pick(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:

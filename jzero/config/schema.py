@@ -34,6 +34,53 @@ class Zero(Section):
 
 
 @dataclasses.dataclass(frozen=True)
+class Pipeline(Section):
+    prefix = "pipeline."
+    stages: int = setting(1, "Groups of devices that each run a part of the model.", least=1)
+    schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = setting(
+        "1f1b", "The order of the passes."
+    )
+    chunks: int = setting(2, "interleaved: the parts of the model on each stage.", least=2)
+    split: Literal["cost", "parameters", "uniform"] = setting(
+        "cost", "What the stages get equal shares of: estimated work, parameters or layers."
+    )
+    layers: tuple[int, ...] = setting(
+        (), "In place of split, the layers in each part. A segment that does not repeat is one."
+    )
+
+    @property
+    def all_chunks(self) -> int:
+        return self.stages * (self.chunks if self.schedule == "interleaved" else 1)
+
+    def _check(self) -> None:
+        if self.stages == 1:
+            self._refuse_unused({"stages", "split"}, "pipeline.stages=1")
+        if self.schedule != "interleaved":
+            used = {"stages", "schedule", "split", "layers"}
+            self._refuse_unused(used, f"pipeline.schedule={self.schedule}")
+        if self.layers:
+            self._refuse_unused({"stages", "schedule", "chunks", "layers"}, "pipeline.layers")
+            if len(self.layers) != self.all_chunks or min(self.layers) < 1:
+                raise ConfigError(
+                    f"pipeline.layers is {self.layers}. Give {self.all_chunks} numbers of 1 or "
+                    "more: one for each stage, or each chunk if they are interleaved."
+                )
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh(Section):
+    """The devices that are left over from these and the pipeline split the batch."""
+
+    prefix = "mesh."
+    tensor: int = setting(1, "Devices that split each matmul between them.", least=1)
+    shard: int | None = setting(
+        None,
+        "ZeRO shards within groups of this size, which replicate. Default: one group.",
+        least=1,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
 class Precision(Section):
     prefix = "precision."
     dtype: DType = setting("fp32", "The compute type. Master weights are always fp32.")
@@ -235,6 +282,8 @@ class Config(Section):
     )
     batch: Batch = Batch()
     zero: Zero = Zero()
+    pipeline: Pipeline = Pipeline()
+    mesh: Mesh = Mesh()
     precision: Precision = Precision()
     loss_scale: LossScale = LossScale()
     optimizer: Optimizer = Optimizer()

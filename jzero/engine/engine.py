@@ -70,7 +70,7 @@ def initialize(
             "recompute=full works segment by segment, and this model is one segment, so it saves "
             "nothing. Write the model as a jzero.Chain, or put jax.checkpoint around its layers."
         )
-    return Engine(chain, optimizer, config, make_mesh(devices), frozen)
+    return Engine(chain, optimizer, config, make_mesh(devices, config), frozen)
 
 
 def _check_optimizer(optimizer: Any, config: Config) -> None:

@@ -105,7 +105,7 @@ class ShardedOptimizer:
     def warn_of_surprises(self) -> None:
         paths = [tensor.path for tensor in self._trained.values()]
         joined = sorted(self._flow.joined_leaves())
-        if joined and any(tensor.optimizer.axis for tensor in self._trained.values()):
+        if joined and any(tensor.optimizer.spec for tensor in self._trained.values()):
             warn(
                 f"The optimizer joins {len(joined)} parameters, such as {paths[joined[0]]!r} and "
                 f"{paths[joined[1]]!r}, in one operation, so that part runs whole on every device. "

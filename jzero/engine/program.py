@@ -11,9 +11,10 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jzero.chain.chain import Chain, bind
+from jzero.chain.chain import Chain, Key, bind
 from jzero.chain.loss import Terms, weights_of
 from jzero.config.schema import Config
+from jzero.engine.gradients import Passes
 from jzero.engine.optimize import ShardedOptimizer
 from jzero.engine.state import State, best_copies, shardings_of, store, tilings_of, true_shapes
 from jzero.layout.layout import Frozen, plan_layout
@@ -21,8 +22,8 @@ from jzero.layout.mesh import DATA
 from jzero.optim.loss_scale import LossScaler
 from jzero.optim.optimizers import build_optimizer
 from jzero.paths import PyTree
-from jzero.zero import gradients
-from jzero.zero.reduction import DenseReduction
+from jzero.pipeline.partition import partition
+from jzero.zero.segments import ShardedLink
 
 _TRAINING_STREAM = 2**31 - 1  # keeps the steps' keys apart from those that `init` splits off
 
@@ -43,9 +44,10 @@ class Program:
         shapes: PyTree,
     ) -> None:
         self.shapes, self._config, self._mesh = shapes, config, mesh
-        links = bind(chain, shapes)
-        stacked = {leaf for link in links for leaf in link.stacked}
-        layout = plan_layout(shapes, stacked, frozen, config, mesh)
+        self._partition = partition(bind(chain, shapes), config.pipeline)
+        layout = plan_layout(shapes, self._partition.stacks(), frozen, config, mesh)
+        if config.pipeline.stages > 1:
+            layout = dataclasses.replace(layout, stages=tuple(self._partition.describe()))
         if optimizer is None:
             is_stack = layout.trainable_tree(t.parameter.stacked for t in layout.tensors)
             trained = layout.trainable_tree(jax.tree.leaves(shapes))
@@ -54,10 +56,11 @@ class Program:
         self.optimizer.warn_of_surprises()
         self.layout = self.optimizer.layout
         self.scaler = LossScaler(config)
-        self._links = [gradients.ShardedLink(k, layout.tensors, config.recompute) for k in links]
+        on_stage = [tensor.on_stage() for tensor in layout.tensors]
+        self._links = [ShardedLink(k, on_stage, config.recompute) for k in self._partition.links]
 
         self.tilings = tilings_of(self.layout)
-        self._specs = jax.tree.map(lambda tiling: tiling.spec, self.tilings)
+        self._specs = jax.tree.map(lambda tiling: tiling.manual_spec, self.tilings)
         self.shardings = state = shardings_of(self.tilings, mesh)
         self.rows, everywhere = NamedSharding(mesh, P(DATA)), NamedSharding(mesh, P())
         self.step = jax.jit(
@@ -108,6 +111,12 @@ class Program:
             fn, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
 
+    def _passes(self, state: State, batch: PyTree, micro: int, key: Key) -> Passes:
+        batches = jax.tree.map(lambda x: x.reshape(len(x) // micro, micro, *x.shape[1:]), batch)
+        return Passes(
+            self._links, self._partition, self.layout.tensors, state.weights, batches, key
+        )
+
     def _step(
         self, state: State, batch: PyTree, micro: int
     ) -> tuple[State, dict[str, Any], Health]:
@@ -115,14 +124,8 @@ class Program:
         return self._per_shard(step, (self._specs, P(), P()))(state, batch)
 
     def _shard_step(self, micro: int, state: State, batch: PyTree) -> tuple[State, Any, Health]:
-        terms, grads = gradients.accumulate(
-            self._links,
-            DenseReduction(self.layout.tensors),
-            state.weights,
-            _micro_batches(batch, micro),
-            _step_key(state),
-            state.scaling.scale,
-        )
+        passes = self._passes(state, batch, micro, _step_key(state))
+        terms, grads = passes.backward(self._config.pipeline.schedule, state.scaling.scale)
         metrics = _loss_metrics(terms)
         new, report = self.optimizer.update(state, grads, metrics["loss"])
         scaling = self.scaler.update(state.scaling, report.skipped)
@@ -135,8 +138,8 @@ class Program:
 
     def _evaluate(self, state: State, batch: PyTree, micro: int, keyed: bool) -> dict[str, Any]:
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
-            key, batches = _step_key(state) if keyed else None, _micro_batches(batch, micro)
-            return _loss_metrics(gradients.evaluate(self._links, state.weights, batches, key))
+            key = _step_key(state) if keyed else None
+            return _loss_metrics(self._passes(state, batch, micro, key).forward())
 
         return self._per_shard(evaluate, P())(state, batch)
 
@@ -148,10 +151,6 @@ class Program:
 
 def _step_key(state: State) -> jax.Array:
     return jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-
-
-def _micro_batches(batch: PyTree, micro: int) -> PyTree:
-    return jax.tree.map(lambda x: x.reshape(len(x) // micro, micro, *x.shape[1:]), batch)
 
 
 def _loss_metrics(terms: Terms) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jzero.config.schema import Config
 from jzero.errors import ConfigError, InputError, suggest, warn
-from jzero.layout.mesh import SHARD
+from jzero.layout.mesh import PIPE, SHARD
 from jzero.layout.tiling import Tiling
 from jzero.paths import PyTree, leaf_paths, matches
 
@@ -40,6 +40,12 @@ class Tensor:
         """A weight that is fp32 already is its own master copy."""
         return self.trainable and self.dtype != FP32
 
+    def on_stage(self) -> "Tensor":
+        """As a pipeline stage works with it in a step, when it has fetched the other stages' parts."""
+        return dataclasses.replace(
+            self, parameter=self.parameter.without(PIPE), optimizer=self.optimizer.without(PIPE)
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -50,6 +56,7 @@ class Layout:
     tree: Any  # the structure of the user's parameters
     tensors: tuple[Tensor, ...]
     moments: tuple[tuple[Tiling, Any], ...] = ()  # each optimizer state array, with its dtype
+    stages: tuple[str, ...] = ()  # in a pipeline, what each stage runs
 
     def trainable_tree(self, leaves: Iterable[Any]) -> PyTree:
         """The user's tree as the optimizer sees it, with None for each leaf that is not trained."""
@@ -65,7 +72,7 @@ class Layout:
             "optimizer state": list(self.moments),
         }
         return {
-            kind: sum(math.prod(tiling.local_shape) * dtype.itemsize for tiling, dtype in group)
+            kind: sum(tiling.elements_per_device * dtype.itemsize for tiling, dtype in group)
             for kind, group in arrays.items()
         }
 
@@ -81,13 +88,14 @@ class Layout:
         mesh = " x ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
         memory = (f"{kind} {format_bytes(n)}" for kind, n in self.bytes_per_device().items() if n)
         title = f"ZeRO stage {self.stage}, {count:,} parameters, mesh {mesh}"
-        return "\n".join([title, *table, f"Memory per device: {', '.join(memory)}"])
+        stages = [f"Pipeline stage {index}: {runs}" for index, runs in enumerate(self.stages)]
+        return "\n".join([title, *table, *stages, f"Memory per device: {', '.join(memory)}"])
 
 
 def _describe(tiling: Tiling) -> str:
-    if tiling.axis is None:
+    if not tiling.spec:
         return "replicated"
-    spec = ", ".join(axis or "-" for axis in tiling.spec)
+    spec = ", ".join("+".join(a) if isinstance(a, tuple) else a or "-" for a in tiling.spec)
     return f"P({spec})" + (f" +{tiling.padding} pad" if tiling.padding else "")
 
 
@@ -97,9 +105,9 @@ def format_bytes(count: int) -> str:
 
 
 def plan_layout(
-    shapes: PyTree, stacked: Collection[int], frozen: Frozen, config: Config, mesh: Mesh
+    shapes: PyTree, stacks: Mapping[int, Any], frozen: Frozen, config: Config, mesh: Mesh
 ) -> Layout:
-    """`stacked` holds the indices of the leaves whose first axis counts layers."""
+    """`stacks` has the leaves whose first axis counts layers, and each one's `Tiling.by_stage`."""
     leaves, tree = jax.tree.flatten(shapes)
     paths = leaf_paths(shapes)
     precision, stage = config.precision, config.zero.stage
@@ -116,7 +124,12 @@ def plan_layout(
         is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
         keep_fp32 = any(matches(path, pattern) for pattern in precision.keep_fp32)
         dtype = leaf.dtype if not is_float else FP32 if keep_fp32 else DTYPES[precision.dtype]
-        split = Tiling.split(leaf.shape, index in stacked, mesh.shape[SHARD])
+        whole = Tiling(leaf.shape, index in stacks, stacks.get(index))
+        # What the stages do not split by layer, they split like a second shard axis.
+        split = whole.cut(
+            {SHARD: mesh.shape[SHARD], PIPE: 1 if whole.by_stage else mesh.shape[PIPE]}
+        )
+        unsplit = split.without(SHARD)
         is_large = split.layer_size >= config.zero.keep_whole_below
         return Tensor(
             path=path,
@@ -124,9 +137,9 @@ def plan_layout(
             dtype=dtype,
             grad_dtype=FP32 if keep_fp32 else DTYPES[precision.grad_dtype],
             reduce_dtype=DTYPES[precision.reduce_dtype] if precision.reduce_dtype else dtype,
-            parameter=split if stage >= 3 and is_large else split.whole,
-            gradient=split if stage >= 2 else split.whole,
-            optimizer=split if stage >= 1 else split.whole,
+            parameter=split if stage >= 3 and is_large else unsplit,
+            gradient=(split if stage >= 2 else unsplit).without(PIPE),
+            optimizer=split if stage >= 1 else unsplit,
         )
 
     tensors = tuple(plan(i, flag) for i, flag in enumerate(_frozen_flags(frozen, shapes)))

@@ -1,43 +1,74 @@
-"""How one array is split over the shard axis of the mesh."""
+"""How one array is split over the mesh."""
 
 import dataclasses
 import math
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jzero.layout.mesh import SHARD
+from jzero.layout.mesh import PIPE, TENSOR
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """An array of true shape `shape`, padded with zeros along `axis` and cut into `shards`.
+    """An array of true shape `shape`, padded with zeros and cut up.
 
-    `axis` counts from the end, so it also holds for one layer of a stacked array. None means that
-    every device has the whole array.
+    Axes count from the end, so they also hold for one layer of a stacked array.
     """
 
     shape: tuple[int, ...]
     stacked: bool = False  # the first axis counts layers
-    axis: int | None = None
-    shards: int = 1
+    # In a pipeline, the layers that each stage holds. Stages with fewer are padded.
+    by_stage: tuple[tuple[int, ...], ...] | None = None
+    axis: int | None = None  # the axis that our own collectives split, if any
+    over: tuple[str, ...] = ()  # the mesh axes that split it, outermost first
+    sizes: tuple[int, ...] = ()  # and their sizes
+    padding: int = 0
+    # The axis that is split over `tensor`. XLA does that, so `shard_map` sees it whole.
+    tensor_axis: int | None = None
+    tensor_size: int = 1
 
     @classmethod
-    def split(cls, shape: tuple[int, ...], stacked: bool, shards: int) -> Self:
+    def split(cls, shape: tuple[int, ...], stacked: bool, shards: int) -> "Tiling":
+        return cls(shape, stacked).cut({"shard": shards})
+
+    def cut(self, mesh_axes: Mapping[str, int]) -> "Tiling":
         """Splits the axis that needs the least padding, and of those the outermost."""
-        axes = [axis for axis in range(stacked - len(shape), 0) if shape[axis] > 1]
-        if shards == 1 or not axes or 0 in shape:
-            return cls(shape, stacked)
-        return cls(shape, stacked, min(axes, key=lambda a: -shape[a] % shards / shape[a]), shards)
+        over = {name: size for name, size in mesh_axes.items() if size > 1}
+        shape, shards = self.shape, math.prod(over.values())
+        axes = [a for a in range(self.stacked - len(shape), 0) if shape[a] > 1]
+        if not over or not axes or 0 in shape:
+            return self
+        axis = min(axes, key=lambda a: (a == self.tensor_axis, -shape[a] % shards / shape[a]))
+        tiling = dataclasses.replace(
+            self,
+            axis=axis,
+            over=tuple(over),
+            sizes=tuple(over.values()),
+            padding=-shape[axis] % shards,
+        )
+        # A vector has no second axis for `tensor`. It is small, so it goes without.
+        is_taken = axis == self.tensor_axis
+        return dataclasses.replace(tiling, tensor_axis=None, tensor_size=1) if is_taken else tiling
+
+    def without(self, mesh_axis: str) -> "Tiling":
+        """The same, but whole along one mesh axis."""
+        over = {name: n for name, n in zip(self.over, self.sizes, strict=True) if name != mesh_axis}
+        tiling = dataclasses.replace(self, over=tuple(over), sizes=tuple(over.values()))
+        return tiling if over else dataclasses.replace(tiling, axis=None, padding=0)
 
     @property
-    def whole(self) -> "Tiling":
-        return Tiling(self.shape, self.stacked)
+    def shards(self) -> int:
+        return math.prod(self.sizes)
 
     @property
     def layers(self) -> int | None:
+        """How many one device holds."""
+        if self.by_stage:
+            return max(map(len, self.by_stage))
         return self.shape[0] if self.stacked else None
 
     @property
@@ -45,22 +76,42 @@ class Tiling:
         return math.prod(self.shape[self.stacked :])
 
     @property
-    def padding(self) -> int:
-        return 0 if self.axis is None else -self.shape[self.axis] % self.shards
-
-    @property
-    def padded_shape(self) -> tuple[int, ...]:
-        return self._with_length(1)
+    def layer_table(self) -> np.ndarray:
+        """[stages, layers]: the layer in each row of each stage, or -1."""
+        assert self.by_stage and self.layers
+        return np.array([[*own, *[-1] * (self.layers - len(own))] for own in self.by_stage])
 
     @property
     def local_shape(self) -> tuple[int, ...]:
-        return self._with_length(self.shards)
+        """Inside `shard_map`."""
+        shape = [self.layers or 0, *self.shape[1:]] if self.stacked else list(self.shape)
+        if self.axis is not None:
+            shape[self.axis] = (shape[self.axis] + self.padding) // self.shards
+        return tuple(shape)
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        """Of the stored array."""
+        shape = list(self.shape)
+        if self.by_stage:
+            shape[0] = self.layer_table.size
+        for axis, padding in self._paddings().items():
+            shape[axis] += padding
+        return tuple(shape)
+
+    @property
+    def elements_per_device(self) -> int:
+        stages = len(self.by_stage) if self.by_stage else 1
+        return math.prod(self.padded_shape) // (stages * self.shards * self.tensor_size)
+
+    @property
+    def manual_spec(self) -> PartitionSpec:
+        """The part of `spec` that `shard_map` handles."""
+        return self._spec(None)
 
     @property
     def spec(self) -> PartitionSpec:
-        if self.axis is None:
-            return PartitionSpec()
-        return PartitionSpec(*[None] * (len(self.shape) + self.axis), SHARD)
+        return self._spec(self.tensor_axis)
 
     def axis_in(self, array: Any) -> int:
         """The split axis, counted from the front of `array`: the stack, or one layer of it."""
@@ -68,20 +119,61 @@ class Tiling:
         return array.ndim + self.axis
 
     def pad(self, array: Any) -> Any:
-        """True shape to padded shape. A NumPy array stays on the host."""
-        if self.axis is None or not self.padding:
-            return array
-        widths = [(0, 0)] * array.ndim
-        widths[self.axis] = (0, self.padding)
-        return np.pad(array, widths) if isinstance(array, np.ndarray) else jnp.pad(array, widths)
+        """True shape to stored shape. A NumPy array stays on the host."""
+        if self.by_stage:
+            array = _take_rows(array, self.layer_table.ravel())
+        return pad_axes(array, self._paddings())
 
     def unpad(self, array: Any) -> Any:
-        if self.axis is None or not self.padding:
-            return array
-        return array[(..., slice(self.shape[self.axis]), *[slice(None)] * (-1 - self.axis))]
+        return self.layers_in_order(trim_axes(array, self._paddings()))
 
-    def _with_length(self, parts: int) -> tuple[int, ...]:
-        shape = list(self.shape)
+    def layers_in_order(self, array: Any) -> Any:
+        """All stages' rows -> the true layers."""
+        if not self.by_stage:
+            return array
+        return _take_rows(array, np.argsort(self.layer_table.ravel())[-self.shape[0] :])
+
+    @property
+    def split_padding(self) -> dict[int, int]:
+        return {} if self.axis is None else {self.axis: self.padding}
+
+    @property
+    def tensor_padding(self) -> dict[int, int]:
+        axis = self.tensor_axis
+        return {} if axis is None else {axis: -self.shape[axis] % self.tensor_size}
+
+    def _paddings(self) -> dict[int, int]:
+        return self.split_padding | self.tensor_padding
+
+    def _spec(self, tensor_axis: int | None) -> PartitionSpec:
+        entries: list[Any] = [None] * len(self.shape)
+        if self.by_stage:
+            entries[0] = PIPE
         if self.axis is not None:
-            shape[self.axis] = (shape[self.axis] + self.padding) // parts
-        return tuple(shape)
+            entries[self.axis] = self.over
+        if tensor_axis is not None:
+            entries[tensor_axis] = TENSOR
+        while entries and entries[-1] is None:
+            entries.pop()
+        return PartitionSpec(*entries)
+
+
+def pad_axes(array: Any, paddings: Mapping[int, int]) -> Any:
+    """Appends zeros along axes that count from the end."""
+    if not any(paddings.values()):
+        return array
+    widths = [(0, paddings.get(axis, 0)) for axis in range(-array.ndim, 0)]
+    return np.pad(array, widths) if isinstance(array, np.ndarray) else jnp.pad(array, widths)
+
+
+def trim_axes(array: Any, paddings: Mapping[int, int]) -> Any:
+    if not any(paddings.values()):
+        return array
+    return array[tuple(slice(array.shape[a] - paddings.get(a, 0)) for a in range(-array.ndim, 0))]
+
+
+def _take_rows(array: Any, rows: np.ndarray) -> Any:
+    """Row -1 is zeros."""
+    if np.array_equal(rows, np.arange(len(array))):
+        return array
+    return pad_axes(array, {-array.ndim: int(rows.min() < 0)})[rows]

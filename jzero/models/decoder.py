@@ -78,7 +78,7 @@ class Decoder(Chain, abc.ABC):
     def segments(self) -> tuple[Segment, ...]:  # type: ignore[override]
         table = "embed/tokens" if self.tied else "lm_head"
         return (
-            Segment(self._embed_segment, reads="embed"),
+            Segment(self._embed_segment, reads="embed", cost=0),
             Segment(self._block_segment, repeat="blocks"),
             Segment(self._loss_segment, reads=("final_norm", table)),
         )

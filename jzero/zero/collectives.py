@@ -1,4 +1,4 @@
-"""Moves between a whole array and this device's shard of it, for N devices on the shard axis.
+"""Moves between a whole array and this device's shard of it, for N devices that split it.
 
 Each function takes a whole stack or some layers of it, and does nothing for an unsplit tiling.
 Shards travel flat. XLA wants the axis of a collective outermost, and would otherwise copy the whole
@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jzero.layout.mesh import SHARD
-from jzero.layout.tiling import Tiling
+from jzero.layout.mesh import PIPE, SHARD
+from jzero.layout.tiling import Tiling, pad_axes, trim_axes
 
 # Arrays with fewer elements share a message. Larger ones go alone, which spares them a copy.
 _SMALL = 2**15
@@ -24,13 +24,14 @@ def gather_all(shards: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[j
     wholes = list(shards)
     with jax.named_scope("gather"):
         for message in _messages(shards, tilings, lambda shard, tiling: shard.size * tiling.shards):
+            over = tilings[message[0]].over
             sent = jnp.concatenate([shards[i].ravel() for i in message])
-            received = lax.all_gather(sent, SHARD, tiled=True).reshape(-1, sent.size)
+            received = lax.all_gather(sent, over, tiled=True).reshape(-1, sent.size)
             pieces = lax.split(received, [shards[i].size for i in message], axis=1)
             for i, piece in zip(message, pieces, strict=True):
                 axis = tilings[i].axis_in(shards[i])
                 parts = jnp.moveaxis(piece.reshape(-1, *shards[i].shape), 0, axis)
-                wholes[i] = tilings[i].unpad(lax.collapse(parts, axis, axis + 2))
+                wholes[i] = trim_axes(lax.collapse(parts, axis, axis + 2), tilings[i].split_padding)
     return wholes
 
 
@@ -47,7 +48,7 @@ def reduce_all(wholes: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[j
     def by_device(whole: jax.Array, tiling: Tiling) -> jax.Array:
         axis = tiling.axis_in(whole)
         shape = (*whole.shape[:axis], tiling.shards, -1, *whole.shape[axis + 1 :])
-        return jnp.moveaxis(tiling.pad(whole).reshape(shape), axis, 0)
+        return jnp.moveaxis(pad_axes(whole, tiling.split_padding).reshape(shape), axis, 0)
 
     with jax.named_scope("reduce"):
         shards = [
@@ -71,9 +72,9 @@ def _messages(
     messages: dict[Any, list[int]] = {}
     for i, (array, tiling) in enumerate(zip(arrays, tilings, strict=True)):
         if tiling.axis is not None:
-            messages.setdefault(str(array.dtype) if size(array, tiling) < _SMALL else i, []).append(
-                i
-            )
+            messages.setdefault(
+                (array.dtype, tiling.over) if size(array, tiling) < _SMALL else i, []
+            ).append(i)
     return list(messages.values())
 
 
@@ -82,16 +83,37 @@ def own_part(whole: jax.Array, tiling: Tiling) -> jax.Array:
     if tiling.axis is None:
         return whole
     length = tiling.local_shape[tiling.axis]
-    start = lax.axis_index(SHARD) * length
-    return lax.dynamic_slice_in_dim(tiling.pad(whole), start, length, tiling.axis_in(whole))
+    start = lax.axis_index(tiling.over) * length
+    return lax.dynamic_slice_in_dim(
+        pad_axes(whole, tiling.split_padding), start, length, tiling.axis_in(whole)
+    )
 
 
-def fill_padding(shard: jax.Array, tiling: Tiling, fill: jax.typing.ArrayLike) -> jax.Array:
+def fill_padding(shard: jax.Array, tiling: Tiling, row: Any, fill: Any) -> jax.Array:
+    """`shard` is one `row` of a stack, or the whole shard for None."""
+    if tiling.by_stage and tiling.layer_table.min() < 0:
+        is_layer = layer_numbers(tiling, row).reshape(-1, *[1] * (shard.ndim - 1)) >= 0
+        shard = jnp.where(is_layer, shard, jnp.asarray(fill, shard.dtype))
     if tiling.axis is None or not tiling.padding:
         return shard
     index = lax.broadcasted_iota(jnp.int32, shard.shape, tiling.axis_in(shard))
-    index += lax.axis_index(SHARD) * shard.shape[tiling.axis]
+    index += lax.axis_index(tiling.over) * shard.shape[tiling.axis]
     return jnp.where(index < tiling.shape[tiling.axis], shard, jnp.asarray(fill, shard.dtype))
+
+
+def gather_layers(rows: jax.Array, tiling: Tiling) -> jax.Array:
+    """This stage's layers of a stack -> all layers. Traffic: one all-gather over `pipe`."""
+    if not tiling.by_stage:
+        return rows
+    return tiling.layers_in_order(lax.all_gather(rows, PIPE, tiled=True))
+
+
+def layer_numbers(tiling: Tiling, row: Any) -> jax.Array:
+    """The layers in this device's rows of a stack, or in one row. Padding is -1."""
+    if not tiling.by_stage:
+        return jnp.arange(tiling.shape[0]) if row is None else jnp.reshape(row, 1)
+    own = jnp.asarray(tiling.layer_table)[lax.axis_index(PIPE)]
+    return own if row is None else lax.dynamic_index_in_dim(own, row)
 
 
 def to_own_layers(shard: jax.Array, tiling: Tiling) -> jax.Array:
@@ -101,12 +123,17 @@ def to_own_layers(shard: jax.Array, tiling: Tiling) -> jax.Array:
     # Repeating the last layer, unlike zeros, is safe input for any function of a layer.
     widths = [(0, -len(shard) % tiling.shards)] + [(0, 0)] * (shard.ndim - 1)
     shard = jnp.pad(shard, widths, mode="edge")
-    return tiling.unpad(lax.all_to_all(shard, SHARD, 0, tiling.axis_in(shard), tiled=True))
+    return trim_axes(
+        lax.all_to_all(shard, tiling.over, 0, tiling.axis_in(shard), tiled=True),
+        tiling.split_padding,
+    )
 
 
 def from_own_layers(layers: jax.Array, tiling: Tiling) -> jax.Array:
     """The inverse of `to_own_layers`."""
     if tiling.axis is None:
         return layers
-    shard = lax.all_to_all(tiling.pad(layers), SHARD, tiling.axis_in(layers), 0, tiled=True)
-    return shard[: tiling.shape[0]]
+    shard = lax.all_to_all(
+        pad_axes(layers, tiling.split_padding), tiling.over, tiling.axis_in(layers), 0, tiled=True
+    )
+    return shard[: tiling.layers]

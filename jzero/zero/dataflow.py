@@ -100,7 +100,11 @@ class Dataflow:
             elif self.kinds[op] is Kind.WHOLE and (leaves or behind):
                 statistics.update(dict.fromkeys(op.outputs, leaves.union(*behind)))
         # With one parameter, its own norm and the global norm look alike.
-        return {i for i in found if len(self._tilings) > 1 and (self._tilings[i].layers or 0) > 1}
+        return {
+            i
+            for i in found
+            if len(self._tilings) > 1 and self._tilings[i].stacked and self._tilings[i].shape[0] > 1
+        }
 
 
 def _follow(

@@ -1,13 +1,15 @@
 """How gradients add up over micro-batches and devices."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jzero.layout.layout import Tensor
+from jzero.layout.mesh import DATA, REPLICA
 from jzero.zero import collectives
 
 Gradients = dict[int, jax.Array]  # by the index of the leaf
@@ -18,38 +20,50 @@ class DenseReduction:
     """The exact sum. A sharded gradient is reduced as it is made; a whole one once, at the end."""
 
     tensors: Sequence[Tensor]
+    home: Callable[[int], int]  # leaves on different stages may share one sum
 
     def start(self) -> Gradients:
         return {
             leaf: jnp.zeros(tensor.gradient.local_shape, tensor.grad_dtype)
             for leaf, tensor in enumerate(self.tensors)
-            if tensor.trainable
+            if tensor.trainable and self.home(leaf) == leaf
         }
 
-    def add(self, sums: Gradients, new: Gradients, layer: jax.Array | None) -> Gradients:
-        """Adds this device's gradients in place. That of one layer of a stack goes to `layer`."""
-        sharded = {i: g for i, g in new.items() if self.tensors[i].gradient.axis is not None}
+    def add(self, sums: Gradients, new: Gradients, rows: dict[int, Any]) -> Gradients:
+        """Adds this device's gradients in place, each to its row of a stack, or for None to all."""
+        sharded = {leaf: g for leaf, g in new.items() if self.tensors[leaf].gradient.over}
         sums = dict(sums)
         for leaf, gradient in (new | self._reduce(sharded)).items():
-            total = sums[leaf]
-            gradient = gradient.astype(total.dtype)
-            if layer is None or gradient.ndim == total.ndim:
-                sums[leaf] = total + gradient
+            home, row = self.home(leaf), rows[leaf]
+            gradient = gradient.astype(sums[home].dtype)
+            if row is None:
+                sums[home] += gradient
             else:
-                gradient += lax.dynamic_index_in_dim(total, layer, keepdims=False)
-                sums[leaf] = lax.dynamic_update_index_in_dim(total, gradient, layer, 0)
+                gradient += lax.dynamic_index_in_dim(sums[home], row, keepdims=False)
+                sums[home] = lax.dynamic_update_index_in_dim(sums[home], gradient, row, 0)
         return sums
 
     def finish(self, sums: Gradients) -> Gradients:
-        """The sums over all devices, tiled like the optimizer state."""
+        """The sums over all devices of the stage, tiled like the optimizer state."""
         by_depth: dict[int | None, Gradients] = {}
         for leaf, total in sums.items():
-            if (tiling := self.tensors[leaf].gradient).axis is None:
+            tiling = self.tensors[leaf].gradient
+            if lax.axis_size(REPLICA if tiling.over else DATA) > 1:
                 by_depth.setdefault(tiling.layers, {})[leaf] = total
         done = dict(sums)
         for layers, group in by_depth.items():
-            done |= self._reduce_by_layer(group, layers) if layers else self._reduce(group)
+            done |= self._finish_by_layer(group, layers) if layers else self._finish(group)
         return done
+
+    def _finish(self, sums: Gradients) -> Gradients:
+        sums = sums | self._reduce(
+            {i: g for i, g in sums.items() if not self.tensors[i].gradient.over}
+        )
+        if lax.axis_size(REPLICA) == 1:
+            return sums
+        # Between groups only shards travel, and only once in a step.
+        sent = {i: g.astype(self.tensors[i].reduce_dtype) for i, g in sums.items() if g.size}
+        return sums | {i: g.astype(sums[i].dtype) for i, g in lax.psum(sent, REPLICA).items()}
 
     def _reduce(self, grads: Gradients) -> Gradients:
         tensors = {leaf: self.tensors[leaf] for leaf in grads}
@@ -57,16 +71,20 @@ class DenseReduction:
         sums = collectives.reduce_all(sent, [tensor.optimizer for tensor in tensors.values()])
         return {i: x.astype(tensors[i].grad_dtype) for i, x in zip(tensors, sums, strict=True)}
 
-    def _reduce_by_layer(self, sums: Gradients, layers: int) -> Gradients:
+    def _finish_by_layer(self, sums: Gradients, layers: int) -> Gradients:
         """Reducing a whole stack at once would cost a temporary of its full size."""
         tilings = {leaf: self.tensors[leaf].optimizer for leaf in sums}
-        scattered = {leaf: total for leaf, total in sums.items() if tilings[leaf].axis is not None}
+        scattered = {
+            leaf: total
+            for leaf, total in sums.items()
+            if tilings[leaf] != self.tensors[leaf].gradient
+        }
 
         def one_layer(layer: jax.Array, done: Gradients) -> Gradients:
             own = {i: lax.dynamic_index_in_dim(x, layer) for i, x in (done | scattered).items()}
             return {
                 leaf: lax.dynamic_update_index_in_dim(done[leaf], reduced, layer, 0)
-                for leaf, reduced in self._reduce(own).items()
+                for leaf, reduced in self._finish(own).items()
             }
 
         # A sum that stays whole is overwritten in place.

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jzero.graph import Op, Value
-from jzero.layout.mesh import SHARD
+from jzero.layout.mesh import PIPE
 from jzero.layout.tiling import Tiling
 from jzero.zero import collectives
 from jzero.zero.dataflow import Dataflow, Kind
@@ -74,9 +74,8 @@ class Update:
 
     def whole(self, value: Value) -> jax.Array:
         """`value` in its true shape, on every device."""
-        if value in self._stored:
-            return collectives.gather(*self._stored[value])
-        return collectives.gather(self._shard(value), self._flow.tiling(value))
+        shard, tiling = self._stored.get(value) or (self._shard(value), self._flow.tiling(value))
+        return collectives.gather_layers(collectives.gather(shard, tiling), tiling)
 
     def write(self, writes: Sequence[Write]) -> list[jax.Array]:
         """The new shard for each of `writes`."""
@@ -113,12 +112,12 @@ class Update:
             return memo[value, tiling]
         if value in self._stored:
             array, own = self._stored[value]
-            if value in read:
-                array, layer = read[value], None
-            if own != tiling:
-                array = _cut(collectives.gather(array, own), tiling, layer)
-            elif layer is not None:
-                array = lax.dynamic_index_in_dim(array, layer)
+            if not _same_rows(own, tiling):
+                array = _cut(self.whole(value), tiling, layer)
+            else:
+                if layer is not None:
+                    array = read[value] if value in read else lax.dynamic_index_in_dim(array, layer)
+                array = _retile(array, own, tiling)
         elif (op := self._sliced[value]).name == "broadcast_in_dim":
             axes, source = op.params["broadcast_dimensions"], self._stored[op.inputs[0]][0]
             source = lax.expand_dims(source, [a for a in range(len(value.shape)) if a not in axes])
@@ -143,7 +142,7 @@ class Update:
             for op, tiling in zip(ops, tilings, strict=True):
                 part = self._part(op.inputs[0], tiling, layer, {}, memo)
                 neutral = _COMBINERS[op.name].neutral(part.dtype)
-                (result,) = op.run(collectives.fill_padding(part, tiling, neutral))
+                (result,) = op.run(collectives.fill_padding(part, tiling, layer, neutral))
                 results.append(jnp.expand_dims(result, op.params["axes"]))
             return results
 
@@ -156,9 +155,13 @@ class Update:
             if layers is not None:  # the layer axis may be among those to reduce
                 result = jnp.expand_dims(op.run(result)[0], axes)
             if tiling.axis is not None and tiling.axis_in(result) in axes:
-                result = _COMBINERS[op.name].devices(result, SHARD)
+                result = _COMBINERS[op.name].devices(result, tiling.over)
             else:
                 result = collectives.gather(result, tiling)
+            if tiling.by_stage and 0 in axes:
+                result = _COMBINERS[op.name].devices(result, PIPE)
+            else:
+                result = collectives.gather_layers(result, tiling)
             self._stored[op.outputs[0]] = result.squeeze(axes), Tiling(op.outputs[0].shape)
 
     def _map_layers(self, op: Op) -> None:
@@ -175,13 +178,11 @@ class Update:
             parts = {}
             for write in writes:
                 target = self._stored[write.over][1]
-                # A whole copy of the weights is updated in shards too, and then gathered.
-                tiling = self._flow.tiling(write.value) if target.axis is None else target
-                part = self._part(write.value, tiling, layer, read, memo)
-                if target.axis is None:
-                    parts[write.over] = collectives.gather(part, tiling)
-                else:
-                    parts[write.over] = collectives.fill_padding(part, tiling, 0)
+                # A copy that is less split than the optimizer state is updated in shards too.
+                tiling = self._flow.tiling(write.value)
+                tiling = tiling if _same_rows(tiling, target) else target
+                part = _retile(self._part(write.value, tiling, layer, read, memo), tiling, target)
+                parts[write.over] = collectives.fill_padding(part, target, layer, 0)
             return parts
 
         if layers is None:
@@ -209,11 +210,19 @@ class Update:
         return dict(zip(olds, arrays, strict=True))
 
 
+def _same_rows(one: Tiling, other: Tiling) -> bool:
+    return (one.shape, one.stacked, one.by_stage) == (other.shape, other.stacked, other.by_stage)
+
+
+def _retile(part: jax.Array, old: Tiling, new: Tiling) -> jax.Array:
+    return part if old == new else collectives.own_part(collectives.gather(part, old), new)
+
+
 def _cut(array: Any, tiling: Tiling, layer: Any) -> jax.Array:
     """The part of a whole array, which may be a scalar or have axes of length 1 to broadcast."""
     shape = jnp.shape(array)
-    if shape and layer is not None and shape[0] > 1:
-        array = lax.dynamic_index_in_dim(jnp.asarray(array), layer)
+    if shape and shape[0] > 1 and (layer is not None or tiling.by_stage):
+        array = jnp.asarray(array)[collectives.layer_numbers(tiling, layer)]
     if shape and tiling.axis is not None and shape[tiling.axis] > 1:
         array = collectives.own_part(jnp.asarray(array), tiling)
     return array

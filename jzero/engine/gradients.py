@@ -1,0 +1,91 @@
+"""The loss and its gradient over the whole mesh, from one device's shards and rows."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jzero.chain.chain import Key
+from jzero.chain.loss import Terms, weights_of
+from jzero.graph import reads_first_argument
+from jzero.layout.layout import Tensor
+from jzero.layout.mesh import DATA, PIPE
+from jzero.paths import PyTree
+from jzero.pipeline.exchange import Exchange
+from jzero.pipeline.executor import Executor, GradientExecutor
+from jzero.pipeline.partition import Partition
+from jzero.pipeline.schedules import make_table
+from jzero.zero.reduction import DenseReduction, Gradients
+from jzero.zero.segments import ShardedLink, Shards
+
+
+class Passes:
+    """The passes over one global batch. Make and use it inside `shard_map`.
+
+    The arrays of `batches` are [micro-batches, rows, ...].
+    """
+
+    def __init__(
+        self,
+        links: Sequence[ShardedLink],
+        partition: Partition,
+        tensors: Sequence[Tensor],
+        weights: Shards,
+        batches: PyTree,
+        key: Key,
+    ) -> None:
+        self._links, self._partition, self._batches = links, partition, batches
+        self._count = len(jax.tree.leaves(batches)[0])
+        self._exchange = Exchange(tensors, partition)
+        self._shards = self._exchange.fetch(weights)
+        # A micro-batch's key comes from its place in the global batch.
+        places = lax.axis_index(DATA) * self._count + jnp.arange(self._count)
+        fold = functools.partial(jax.random.fold_in, key)
+        self._keys = None if key is None else jax.vmap(fold)(places)
+
+    def forward(self) -> Terms:
+        terms, _ = Executor(*self._arguments("forward")).run()
+        return self._over_devices(terms)
+
+    def backward(self, schedule: str, scale: jax.Array) -> tuple[Terms, Gradients]:
+        """The loss, and `scale` times its gradient, tiled like the optimizer state."""
+        reduction = DenseReduction(self._exchange.tensors, self._exchange.home)
+        # Starting from scale / count, rather than dividing at the end, keeps fp16 sums in range.
+        d_totals = scale * weights_of(self._counts())
+        executor = GradientExecutor(
+            *self._arguments(schedule), reduction=reduction, d_totals=d_totals
+        )
+        terms, sums = executor.run()
+        return self._over_devices(terms), self._exchange.hand_back(reduction.finish(sums))
+
+    def _arguments(self, schedule: str) -> tuple[Any, ...]:
+        partition = self._partition
+        table = make_table(schedule, partition.stages, partition.chunks, self._count)
+        return self._links, partition, table, self._shards, self._batches, self._keys
+
+    def _counts(self) -> jax.Array:
+        """Each term's count over the global batch. It costs a forward pass if it needs weights."""
+
+        def counts_of(weights: Sequence[Any], batch: PyTree, key: Key) -> jax.Array:
+            carry: Any = None
+            for link, own in zip(self._links, weights, strict=True):
+                carry = link.run_whole(own, carry, batch, key)
+            return carry.counts
+
+        def local_counts(weights: Sequence[Any], items: tuple[PyTree, Key]) -> jax.Array:
+            return lax.map(lambda item: counts_of(weights, *item), items).sum(0)
+
+        shapes, items = [link.weight_shapes for link in self._links], (self._batches, self._keys)
+        if reads_first_argument(local_counts, shapes, items):
+            return self.forward().counts
+        # The model is dead code here, so any weights will do.
+        return lax.psum(local_counts(jax.tree.map(jnp.zeros_like, shapes), items), DATA)
+
+    def _over_devices(self, terms: Terms) -> Terms:
+        """Sums the terms and averages `aux`. Only the last stage has any."""
+        totals, counts, aux = lax.psum(terms, (PIPE, *DATA))
+        micro_batches = self._count * lax.axis_size(DATA)
+        return Terms(totals, counts, jax.tree.map(lambda x: x / micro_batches, aux))

@@ -1,0 +1,79 @@
+"""Brings parameters that are not split by layer to the stages that read them, once in a step.
+
+Between steps each stage keeps 1 / stages of such a parameter and of its optimizer state. So the
+state holds whole tensors whatever the partition, and a tied weight is stored and updated once.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jzero.layout.layout import Tensor
+from jzero.layout.mesh import PIPE
+from jzero.layout.tiling import Tiling, pad_axes, trim_axes
+from jzero.pipeline.partition import Partition
+from jzero.pipeline.sharing import share_buffers
+from jzero.zero.reduction import Gradients
+
+
+class Exchange:
+    """Traffic over `pipe`: one all-to-all of each buffer's weights, and one of its gradient."""
+
+    def __init__(self, tensors: Sequence[Tensor], partition: Partition) -> None:
+        self._stages, self._at_rest = partition.stages, tensors
+        self.tensors = [tensor.on_stage() for tensor in tensors]  # as a stage works with them
+        moved = [i for i, t in enumerate(tensors) if self._stages > 1 and not t.parameter.by_stage]
+        self._readers = {leaf: partition.readers(leaf) for leaf in moved}
+        kinds = {leaf: dataclasses.replace(tensors[leaf], path="") for leaf in moved}
+        self._homes = share_buffers({leaf: (kinds[leaf], self._readers[leaf]) for leaf in moved})
+
+    def home(self, leaf: int) -> int:
+        """The leaf under whose index this one's gradient is summed."""
+        return self._homes.get(leaf, leaf)
+
+    def fetch(self, weights: Sequence[jax.Array]) -> list[jax.Array]:
+        """Each parameter as a stage works with it. It is meaningless on stages that don't read it."""
+        held = {}
+        for home in dict.fromkeys(self._homes.values()):
+            tiling = self._at_rest[home].parameter
+            if PIPE in tiling.over:
+                reads = {s: leaf for leaf in self._sharers(home) for s in self._readers[leaf]}
+                parts = [weights[reads.get(stage, home)] for stage in range(self._stages)]
+                whole = _swap(jnp.concatenate(parts, tiling.axis), tiling)
+                held[home] = (
+                    whole
+                    if self.tensors[home].parameter.over
+                    else trim_axes(whole, tiling.split_padding)
+                )
+        return [held.get(self.home(leaf), own) for leaf, own in enumerate(weights)]
+
+    def hand_back(self, sums: Gradients) -> Gradients:
+        """Each gradient tiled like its optimizer state, summed over the stages that read it."""
+        done = {leaf: total for leaf, total in sums.items() if leaf not in self._homes}
+        for home in (leaf for leaf in sums if leaf in self._homes):
+            total, tiling = sums[home], self._at_rest[home].optimizer
+            if PIPE in tiling.over:
+                total = (
+                    total
+                    if self.tensors[home].optimizer.over
+                    else pad_axes(total, tiling.split_padding)
+                )
+                parts = jnp.split(_swap(total, tiling), self._stages, tiling.axis_in(total))
+            else:
+                parts = list(lax.all_gather(total, PIPE)) if total.size else [total] * self._stages
+            for leaf in self._sharers(home):
+                read = (parts[stage] for stage in sorted(self._readers[leaf]))
+                done[leaf] = sum(read, jnp.zeros_like(parts[0]))
+        return done
+
+    def _sharers(self, home: int) -> list[int]:
+        return [leaf for leaf, own in self._homes.items() if own == home]
+
+
+def _swap(array: jax.Array, tiling: Tiling) -> jax.Array:
+    """Part s of stage t's array becomes part t of stage s's."""
+    axis = tiling.axis_in(array)
+    return lax.all_to_all(array, PIPE, axis, axis, tiled=True)

@@ -1,0 +1,277 @@
+"""Runs any table: a loop over ticks, in which each stage looks its work up.
+
+`jax.grad` over the whole model would hold every full gradient, and let XLA gather every layer at
+once. These loops gather one layer's weights when it runs, and reduce its gradient right after.
+
+Each segment is a loop over as many of its layers as the chunk has, so a stage does no arithmetic
+for a segment that it lacks or in an idle tick. Collectives over `shard` may stand in those loops,
+since a stage's devices go round together. The permutes over `pipe` must stand outside them.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jzero.chain.chain import Key
+from jzero.chain.loss import Terms
+from jzero.chain.pullback import Arrays, Pullback, SplitBackward, is_float
+from jzero.layout.mesh import PIPE
+from jzero.paths import PyTree
+from jzero.pipeline.buffers import Buffers, Carries, Stash
+from jzero.pipeline.partition import Partition
+from jzero.pipeline.schedules import Pass, Table
+from jzero.zero.reduction import DenseReduction, Gradients
+from jzero.zero.segments import Layer, ShardedLink, Shards
+
+
+class _Job(NamedTuple):
+    """One pass of one micro-batch over one chunk."""
+
+    chunk: Any  # -1 when the stage is idle
+    slot: Any
+    batch: PyTree
+    key: Key
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    carries: Buffers
+    d_carries: Buffers
+    saved: Buffers  # from a forward pass, for the backward pass
+    handed: Buffers  # from a backward pass, for the weight pass
+    sums: Gradients
+    terms: Terms
+
+
+_with = dataclasses.replace
+
+
+class Executor:
+    """Runs the forward passes of a table. The arrays of `batches` are [micro-batches, rows, ...]."""
+
+    def __init__(
+        self,
+        links: Sequence[ShardedLink],
+        partition: Partition,
+        table: Table,
+        shards: Shards,
+        batches: PyTree,
+        keys: Key,
+    ) -> None:
+        self._links, self._shares, self._table = links, partition.shares, table
+        self._shards, self._items = shards, (batches, keys)
+        self._item = jax.eval_shape(lambda items: jax.tree.map(lambda x: x[0], items), self._items)
+        self._inputs: list[PyTree] = [None]  # the shapes of the carry into each link
+        for link in links:
+            self._inputs.append(link.output_shapes(self._inputs[-1], *self._item))
+        self._terms = self._inputs.pop()
+        self._carries = Carries(self._inputs)
+        self._d_carries = Carries.of_gradients(self._inputs)
+        # The links with which some chunk after the first starts. Only their inputs are sent.
+        self._crossing = {
+            next(i for i, share in enumerate(self._shares) if share.counts[chunk])
+            for chunk in range(1, table.chunks)
+        }
+
+    def run(self) -> tuple[Terms, Gradients]:
+        """This device's sums, over its micro-batches, of the loss terms and of the gradients."""
+        rows = {kind: self._table.rows(kind) for kind in self._table.passes}
+        loop, _ = lax.scan(self._tick, self._start(), rows)
+        return loop.terms, loop.sums
+
+    def _start(self) -> _Loop:
+        terms = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), self._terms)
+        return _Loop(self._carries.zeros(self._crossing), {}, {}, {}, {}, terms)
+
+    def _tick(self, loop: _Loop, rows: dict[Pass, jax.Array]) -> tuple[_Loop, None]:
+        stages = self._table.stages
+        own = {kind: row[lax.axis_index(PIPE)] for kind, row in rows.items()}
+
+        def work(_: Any, start: _Loop) -> _Loop:
+            loop = _with(
+                start,
+                carries=self._carries.zeros() | start.carries,
+                d_carries=self._d_carries.zeros() | start.d_carries,
+            )
+            loop = self._work(loop, own)
+            return _with(
+                loop,
+                carries={name: loop.carries[name] for name in start.carries},
+                d_carries={name: loop.d_carries[name] for name in start.d_carries},
+            )
+
+        if stages == 1:
+            return work(0, loop), None
+        # As one operation, so that no permute makes the stages meet halfway through a tick.
+        is_busy = jnp.concatenate([row[:, 0] for row in own.values()]).max() >= 0
+        loop = lax.fori_loop(0, is_busy.astype(jnp.int32), work, loop)
+        # Only an interleaved model goes on from the last stage to the first.
+        senders = range(stages if self._table.chunks > stages else stages - 1)
+        down = [(stage, (stage + 1) % stages) for stage in senders]
+        with jax.named_scope("permute"):
+            carries = lax.ppermute(loop.carries, PIPE, down)
+            d_carries = lax.ppermute(loop.d_carries, PIPE, [(b, a) for a, b in down])
+        return _with(loop, carries=carries, d_carries=d_carries), None
+
+    def _work(self, loop: _Loop, rows: dict[Pass, jax.Array]) -> _Loop:
+        return self._each_layer(self._forward, self._job(rows[Pass.FORWARD][0]), loop)
+
+    def _job(self, row: jax.Array) -> _Job:
+        chunk, micro, slot = row
+        item = jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(x, micro, keepdims=False), self._items
+        )
+        # A constant slot lets XLA pass activations on directly where there is one stage.
+        return _Job(chunk, slot if self._table.slots > 1 else 0, *item)
+
+    def _each_layer(
+        self, body: Callable[..., _Loop], job: _Job, loop: _Loop, reverse: bool = False
+    ) -> _Loop:
+        """Calls `body(link, job, shards, layer, loop)` for each layer of the job's chunk."""
+        order = -1 if reverse else 1
+
+        def run(link: ShardedLink, loop: _Loop) -> _Loop:
+            share, shards = self._shares[link.position], self._shards
+            tables = (share.counts, share.first_layers, share.first_rows)
+            count, first, row = (
+                t[0] if len(t) == 1 else jnp.array([*t, 0])[job.chunk] for t in tables
+            )
+
+            def one_layer(step: Any, loop: _Loop) -> _Loop:
+                index = count - 1 - step if reverse else step
+                return body(link, job, shards, Layer(index, first + index, row + index), loop)
+
+            if link.layers or self._table.stages > 1:
+                return lax.fori_loop(0, count, one_layer, loop)
+            name, buffers = (
+                ("d_carries", self._d_carries) if reverse else ("carries", self._carries)
+            )
+            before = min(link.position + reverse, len(self._links) - 1)
+            flowing, shards = link.after(buffers.get(getattr(loop, name), before), shards)
+            return one_layer(
+                0, _with(loop, **{name: buffers.put(getattr(loop, name), before, flowing)})
+            )
+
+        for link in self._links[::order]:
+            loop = run(link, loop)
+        return loop
+
+    def _forward(
+        self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
+    ) -> _Loop:
+        carry = self._carries.get(loop.carries, link.position)
+        output = link.apply(link.weights(shards, layer), carry, job.batch, link.key(job.key, layer))
+        return self._pass_on(link, output, loop)
+
+    def _pass_on(self, link: ShardedLink, output: PyTree, loop: _Loop) -> _Loop:
+        if link.is_last:
+            return _with(
+                loop, terms=jax.tree.map(lambda a, b: a + b.astype(a.dtype), loop.terms, output)
+            )
+        # A repeated segment's input and output have one type, and so the same buffers.
+        return _with(loop, carries=self._carries.put(loop.carries, link.position + 1, output))
+
+
+class GradientExecutor(Executor):
+    """Also runs the backward passes, from the gradient `d_totals` of the loss terms' totals.
+
+    The last segment runs forward and backward in one go, in the backward pass. So a slot holds
+    only its input, and not something the size of the vocabulary.
+    """
+
+    def __init__(self, *args: Any, reduction: DenseReduction, d_totals: jax.Array) -> None:
+        super().__init__(*args)
+        self._reduction, self._d_totals = reduction, d_totals
+        self._pullbacks: list[Pullback] = [
+            link.pullback(carry, *self._item)
+            for link, carry in zip(self._links, self._inputs, strict=True)
+        ]
+        inner = self._pullbacks[:-1]
+        self._splits = list(map(SplitBackward, inner)) if Pass.WEIGHTS in self._table.passes else []
+
+        def stash(lists: list[Any]) -> Stash:
+            shares = self._shares[: len(lists)]
+            depths = [max(share.counts) for share in shares]
+            return Stash(lists, [share.holders for share in shares], depths, self._table.slots)
+
+        self._saved = stash([p.saved for p in inner] + [jax.tree.leaves(self._inputs[-1])])
+        self._handed = stash([split.handed for split in self._splits])
+
+    def _start(self) -> _Loop:
+        return _with(
+            super()._start(),
+            d_carries=self._d_carries.zeros(self._crossing),
+            saved=self._saved.zeros(),
+            handed=self._handed.zeros(),
+            sums=self._reduction.start(),
+        )
+
+    def _work(self, loop: _Loop, rows: dict[Pass, jax.Array]) -> _Loop:
+        loop = super()._work(loop, rows)
+        loop = self._each_layer(self._backward, self._job(rows[Pass.BACKWARD][0]), loop, True)
+        if Pass.WEIGHTS not in rows:
+            return loop
+
+        def weight_pass(index: jax.Array, loop: _Loop) -> _Loop:
+            return self._each_layer(self._weights, self._job(rows[Pass.WEIGHTS][index]), loop)
+
+        return lax.fori_loop(0, jnp.sum(rows[Pass.WEIGHTS][:, 0] >= 0), weight_pass, loop)
+
+    def _forward(
+        self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
+    ) -> _Loop:
+        carry = self._carries.get(loop.carries, link.position)
+        if link.is_last:
+            saved = jax.tree.leaves(carry)
+        else:
+            args = link.weights(shards, layer), carry, job.batch, link.key(job.key, layer)
+            output, saved = self._pullbacks[link.position].forward(*args)
+            loop = self._pass_on(link, output, loop)
+        return _with(
+            loop, saved=self._saved.put(loop.saved, link.position, job.slot, layer.index, saved)
+        )
+
+    def _backward(
+        self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
+    ) -> _Loop:
+        position, pullback = link.position, self._pullbacks[link.position]
+        weights = link.weights(shards, layer)
+        saved = self._saved.get(loop.saved, position, job.slot, layer.index)
+        if link.is_last:
+            carry = jax.tree.unflatten(jax.tree.structure(self._inputs[-1]), saved)
+            terms, saved = pullback.forward(weights, carry, job.batch, link.key(job.key, layer))
+            loop = self._pass_on(link, terms, loop)
+            unused = filter(is_float, jax.tree.leaves((terms.counts, terms.aux)))
+            d_output = [self._d_totals, *map(jnp.zeros_like, unused)]
+        else:
+            d_output = self._d_carries.get(loop.d_carries, position + 1)
+        if self._splits and not link.is_last:
+            d_carry, handed = self._splits[position].to_carry(weights, saved, job.batch, d_output)
+            loop = _with(
+                loop, handed=self._handed.put(loop.handed, position, job.slot, layer.index, handed)
+            )
+        else:
+            d_weights, d_carry = pullback.backward(weights, saved, job.batch, d_output)
+            loop = self._add(link, layer, d_weights, loop)
+        return _with(loop, d_carries=self._d_carries.put(loop.d_carries, position, d_carry))
+
+    def _weights(
+        self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
+    ) -> _Loop:
+        if link.is_last:
+            return loop
+        place = link.position, job.slot, layer.index
+        saved, handed = self._saved.get(loop.saved, *place), self._handed.get(loop.handed, *place)
+        split = self._splits[link.position]
+        d_weights = split.to_weights(link.weights(shards, layer), saved, job.batch, handed)
+        return self._add(link, layer, d_weights, loop)
+
+    def _add(self, link: ShardedLink, layer: Layer, d_weights: Arrays, loop: _Loop) -> _Loop:
+        new = dict(zip(link.trained, d_weights, strict=True))
+        rows = {leaf: link.row_of(leaf, layer) for leaf in new}
+        return _with(loop, sums=self._reduction.add(loop.sums, new, rows))

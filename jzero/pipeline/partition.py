@@ -1,0 +1,145 @@
+"""Cuts a chain into chunks, and says which stage holds which layer and reads which parameter."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jzero.chain.chain import Link
+from jzero.config.schema import Pipeline
+from jzero.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """One segment's layers in each chunk. A segment that does not repeat has one layer."""
+
+    counts: tuple[int, ...]
+    stages: int
+
+    @property
+    def first_layers(self) -> tuple[int, ...]:
+        return tuple(itertools.accumulate(self.counts[:-1], initial=0))
+
+    @property
+    def first_rows(self) -> tuple[int, ...]:
+        """Where each chunk's layers start in its stage's part of the stack."""
+        return tuple(sum(self.counts[c % self.stages : c : self.stages]) for c in self._chunks)
+
+    @property
+    def layers_by_stage(self) -> tuple[tuple[int, ...], ...]:
+        layers: list[list[int]] = [[] for _ in range(self.stages)]
+        for chunk, first in enumerate(self.first_layers):
+            layers[chunk % self.stages] += range(first, first + self.counts[chunk])
+        return tuple(map(tuple, layers))
+
+    @property
+    def holders(self) -> frozenset[int]:
+        return frozenset(chunk % self.stages for chunk in self._chunks if self.counts[chunk])
+
+    @property
+    def _chunks(self) -> range:
+        return range(len(self.counts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    links: Sequence[Link]
+    shares: tuple[Share, ...]  # one for each link
+
+    @property
+    def stages(self) -> int:
+        return self.shares[0].stages
+
+    @property
+    def chunks(self) -> int:
+        return len(self.shares[0].counts)
+
+    def readers(self, leaf: int) -> frozenset[int]:
+        """The stages that read a parameter."""
+        reading = (self.shares[link.position] for link in self.links if leaf in link.leaves)
+        return frozenset().union(*(share.holders for share in reading))
+
+    def stacks(self) -> dict[int, tuple[tuple[int, ...], ...] | None]:
+        """For each stacked leaf, each stage's layers of it; None if it is not split by layer."""
+        return {
+            leaf: self.shares[link.position].layers_by_stage
+            if self.stages > 1 and sum(leaf in other.leaves for other in self.links) == 1
+            else None
+            for link in self.links
+            for leaf in link.stacked
+        }
+
+    def describe(self) -> list[str]:
+        """What each stage runs."""
+        parts: list[list[str]] = [[] for _ in range(self.stages)]
+        for chunk, link in itertools.product(range(self.chunks), self.links):
+            share = self.shares[link.position]
+            if count := share.counts[chunk]:
+                first = share.first_layers[chunk]
+                layers = f"[{first}:{first + count}]" if link.layers else ""
+                parts[chunk % self.stages].append(link.name + layers)
+        return [", ".join(part) for part in parts]
+
+
+def partition(
+    links: Sequence[Link], settings: Pipeline, costs: Sequence[float] | None = None
+) -> Partition:
+    """`costs` has the measured work of one layer of each link, if that is known."""
+    owners = [link.position for link in links for _ in range(link.layers or 1)]
+    _require_enough_layers(links, settings, len(owners))
+    weights = {
+        "cost": costs or [link.cost for link in links],
+        "parameters": [link.size for link in links],
+        "uniform": [1] * len(links),
+    }[settings.split]
+    sizes = settings.layers or _balance([weights[owner] for owner in owners], settings.all_chunks)
+    if sum(sizes) != len(owners):
+        raise ConfigError(
+            f"pipeline.layers={sizes} adds up to {sum(sizes)}, but the model has {len(owners)}: "
+            "each repeated layer and each other segment, such as the embedding, counts once."
+        )
+    chunks = [owners[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+    counts = (tuple(chunk.count(link.position) for chunk in chunks) for link in links)
+    return Partition(links, tuple(Share(each, settings.stages) for each in counts))
+
+
+def _require_enough_layers(links: Sequence[Link], settings: Pipeline, units: int) -> None:
+    # The segments before and after a stack, such as an embedding and a head, are no layers.
+    inner = [link.layers for link in links[1:-1]]
+    layers = sum(link.layers or 0 for link in links) if inner and all(inner) else units
+    if settings.all_chunks > layers:
+        per_stage = settings.all_chunks // settings.stages
+        chunks = f" x {per_stage} chunks each" if per_stage > 1 else ""
+        fix = (
+            "A plain loss function is one layer: write the model as a jzero.Chain."
+            if units == 1
+            else f"Use at most pipeline.stages={max(layers // per_stage, 1)}"
+            + (", or pipeline.schedule=1f1b." if chunks else ".")
+        )
+        raise ConfigError(
+            f"pipeline.stages={settings.stages}{chunks} is more than the model's "
+            f"{layers} layers. {fix}"
+        )
+
+
+def _balance(weights: Sequence[float], parts: int) -> tuple[int, ...]:
+    """The lengths of `parts` runs of `weights` whose heaviest is lightest, and then most even."""
+    # A little weight for each layer spreads out those that have none.
+    totals = np.cumsum([0, *np.add(weights, 1e-9 * (sum(weights) or 1))])
+    runs = totals[None, :] - totals[:, None]  # [start, end]
+    runs[np.tril_indices_from(runs)] = np.inf
+    heaviest = runs[0]
+    for _ in range(parts - 1):
+        heaviest = np.maximum(heaviest[:, None], runs).min(axis=0)
+    squares = np.where(runs <= heaviest[-1], runs**2, np.inf)
+    best, starts = squares[0], []
+    for _ in range(parts - 1):
+        options = best[:, None] + squares
+        starts.append(options.argmin(axis=0))
+        best = options.min(axis=0)
+    edges = [len(weights)]
+    for start in reversed(starts):
+        edges.append(int(start[edges[-1]]))
+    return tuple(np.diff([0, *reversed(edges)]).tolist())

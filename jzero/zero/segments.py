@@ -1,0 +1,79 @@
+"""A segment that gathers its own weights from this device's shards."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from jzero.chain.chain import Key, Link
+from jzero.chain.pullback import Arrays, Pullback, recomputing
+from jzero.layout.layout import Tensor
+from jzero.paths import PyTree
+from jzero.zero import collectives
+
+Shards = Sequence[jax.Array]  # this device's part of each parameter
+
+
+class Layer(NamedTuple):
+    """One layer of a segment, counted three ways."""
+
+    index: Any  # within its chunk
+    number: Any  # within the segment
+    row: Any  # within its stage's part of the stack
+
+
+class ShardedLink:
+    def __init__(self, link: Link, tensors: Sequence[Tensor], recompute: str) -> None:
+        self._link, self._tensors = link, tensors
+        self.position, self.layers, self.is_last = link.position, link.layers, link.is_last
+        self.trained = [leaf for leaf in link.leaves if tensors[leaf].trainable]
+        self.weight_shapes = [
+            jax.ShapeDtypeStruct(tensors[i].parameter.shape[i in link.stacked :], tensors[i].dtype)
+            for i in link.leaves
+        ]
+        self.apply = jax.jit(link.checked)  # so that all passes share one trace of the user's code
+        if link.is_last and (link.position > 0 or recompute == "full"):
+            recompute = "none"  # its backward pass comes next, so little would be gained
+        self._differentiable = recomputing(self.apply, recompute, in_loop=bool(link.layers))
+
+    def row_of(self, leaf: int, layer: Layer) -> Any:
+        """Where this device has `layer` of a stack. None for a leaf that is read whole."""
+        if leaf not in self._link.stacked:
+            return None
+        return layer.row if self._tensors[leaf].parameter.by_stage else layer.number
+
+    def weights(self, shards: Shards, layer: Layer) -> Arrays:
+        rows = {leaf: self.row_of(leaf, layer) for leaf in self._link.leaves}
+        own = [
+            shards[leaf] if row is None else lax.dynamic_index_in_dim(shards[leaf], row, 0, False)
+            for leaf, row in rows.items()
+        ]
+        return collectives.gather_all(own, [self._tensors[leaf].parameter for leaf in rows])
+
+    def key(self, key: Key, layer: Layer) -> Key:
+        return self._link.key_for(key, layer.number if self.layers else None)
+
+    def after(self, earlier: PyTree, shards: Shards) -> tuple[PyTree, Shards]:
+        """Ties this segment's gathers to `earlier`. Outside a loop, XLA hoists and merges them."""
+        split = [leaf for leaf in self._link.leaves if self._tensors[leaf].parameter.over]
+        if not split:
+            return earlier, shards
+        earlier, tied = lax.optimization_barrier((earlier, {i: shards[i] for i in split}))
+        return earlier, [tied.get(leaf, shard) for leaf, shard in enumerate(shards)]
+
+    def run_whole(self, weights: Arrays, carry: PyTree, batch: PyTree, key: Key) -> PyTree:
+        """Every layer, each with the same `weights`. For results that do not depend on them."""
+
+        def body(carry: PyTree, layer: Any) -> PyTree:
+            return self.apply(weights, carry, batch, self._link.key_for(key, layer))
+
+        return self._link.each_layer(body, carry)
+
+    def output_shapes(self, carry: PyTree, batch: PyTree, key: Key) -> PyTree:
+        return jax.eval_shape(self.apply, self.weight_shapes, carry, batch, key)
+
+    def pullback(self, carry: PyTree, batch: PyTree, key: Key) -> Pullback:
+        trainable = [self._tensors[leaf].trainable for leaf in self._link.leaves]
+        args = (self.weight_shapes, carry, batch, key)
+        return Pullback(self._differentiable, args, trainable, in_loop=bool(self.layers))
