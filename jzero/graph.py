@@ -82,6 +82,20 @@ class Graph:
             known.update(zip(op.outputs, op.run(*(known[v] for v in op.inputs)), strict=True))
         return [known[value] for value in wanted]
 
+    def multiply_adds(self) -> int:
+        """Of matmuls and convolutions. Any other operation, or loop, counts its output's size."""
+
+        def per_element(op: Op) -> int:
+            if op.name == "dot_general":
+                (contracted, _), _ = op.params["dimension_numbers"]
+                return math.prod(op.inputs[0].shape[axis] for axis in contracted)
+            if op.name == "conv_general_dilated":
+                kernel, features = op.inputs[1], op.params["dimension_numbers"].rhs_spec[0]
+                return kernel.size // kernel.shape[features]
+            return 1
+
+        return sum(per_element(op) * value.size for op in self.ops for value in op.outputs)
+
     def _inline(self, closed: Any, inputs: Sequence[Value]) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
         values = dict(zip(jaxpr.invars, inputs, strict=True))

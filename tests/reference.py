@@ -14,6 +14,7 @@ import jzero
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
 STAGES = (0, 1, 2, 3)
+SCHEDULES = ("1f1b", "interleaved", "zero_bubble", "gpipe")
 
 
 def golden(name):
@@ -74,7 +75,8 @@ def make_engine(model, optimizer=None, stage=3, devices=8, micro=None, frozen=No
     if micro:
         settings["batch"] = {"micro": micro, "accumulation": 1024}
     settings["zero"] = {"stage": stage, **settings.get("zero", {})}
-    return jzero.initialize(model, optimizer, jzero.Config(**settings), devices, frozen)
+    rule = settings.pop("tensor_rule", None)
+    return jzero.initialize(model, optimizer, jzero.Config(**settings), devices, frozen, rule)
 
 
 def train(engine, params, batches):
@@ -151,6 +153,10 @@ def every_leaf_loss(params, batch, key):
     leaves = jax.tree.leaves(params)
     fit = sum(jnp.sin(batch["x"][:, i % 5, None] + w.ravel()).sum(1) for i, w in enumerate(leaves))
     return jnp.mean((fit / sum(w.size for w in leaves) - batch["y"]) ** 2)
+
+
+def shapes_of(model):
+    return jax.eval_shape(model.init, jax.random.key(0))
 
 
 def memory_of(lowered):

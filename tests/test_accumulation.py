@@ -50,7 +50,8 @@ def test_short_last_batch_is_the_mean_of_its_own_rows(stage):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("precision", [{}, {"precision": {"dtype": "fp16"}}], ids=["fp32", "fp16"])
-def test_clipping_takes_one_norm_over_all_segments(stage, precision):
+@pytest.mark.parametrize("stages", [1, 4])
+def test_clipping_takes_one_norm_over_all_segments(stages, stage, precision):
     norms = {"a": 3.0, "b": 4.0, "c": 0.0, "d": 12.0}
 
     def segment(name):
@@ -62,21 +63,31 @@ def test_clipping_takes_one_norm_over_all_segments(stage, precision):
     if precision:
         precision = precision | {"loss_scale": {"initial_power": 8}}
     chain = jzero.Chain([segment(name) for name in norms])
-    engine = make_engine(chain, optax.sgd(1.0), stage, clip_norm=1, **precision)
+    engine = make_engine(
+        chain, optax.sgd(1.0), stage, clip_norm=1, pipeline={"stages": stages}, **precision
+    )
     state, history = train(engine, {name: np.zeros(16) for name in norms}, [np.zeros(8)])
     assert history[0, 1] == 13
     expected = {name: np.full(16, -norm / 4 / 13, np.float32) for name, norm in norms.items()}
     assert_close(engine.params(state), expected)
 
 
-def masked_loss(w, batch, key):
-    return jzero.Mean((w * batch["loss"] * batch["mask"]).sum(), batch["mask"].sum())
+MASKED = jzero.Chain(
+    [
+        jzero.Segment(lambda w, _, batch, key: w * batch["loss"] * batch["mask"], reads=""),
+        jzero.Segment(lambda _, losses, batch, key: jzero.Mean(losses.sum(), batch["mask"].sum())),
+    ]
+)
 
 
-@pytest.mark.parametrize("devices", [1, 2], ids=["micro-batches", "devices"])
-def test_loss_is_the_mean_over_tokens_not_over_micro_batches(devices):
+@pytest.mark.parametrize(
+    ("devices", "stages"), [(1, 1), (2, 1), (2, 2)], ids=["micro-batches", "devices", "pipeline"]
+)
+def test_loss_is_the_mean_over_tokens_not_over_micro_batches(devices, stages):
     batch = {"loss": np.float32([[8] * 8, [0] * 8]), "mask": np.arange(8) < np.array([[1], [7]])}
-    engine = make_engine(masked_loss, optax.sgd(0.25), devices=devices, micro=1)
+    engine = make_engine(
+        MASKED, optax.sgd(0.25), devices=devices, micro=1, pipeline={"stages": stages}
+    )
     state, history = train(engine, np.float32(1), [batch])
     assert history.tolist() == [[1, 1]]
     assert engine.params(state) == 0.75
@@ -114,12 +125,11 @@ def test_each_term_has_its_own_count():
     assert_close((engine.params(state), history), (expected, expected_history))
 
 
-def test_a_count_may_depend_on_the_parameters():
-    def loss(params, batch, key):
-        fit = batch["x"] @ params["in"]
-        return jzero.Mean(jnp.sum(jax.nn.relu(fit) ** 2), jnp.sum(fit > 0))
-
-    assert_law(loss, mlp_params(), optax.sgd(0.1), regression_batches(), devices=4, micro=2)
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_count_may_depend_on_the_parameters(stages):
+    loss = jzero.Segment(lambda p, x, *_: jzero.Mean(jnp.sum(jax.nn.relu(x) ** 2), jnp.sum(x > 0)))
+    chain, pipeline = jzero.Chain([*MLP.segments[:2], loss]), {"stages": stages}
+    assert_law(chain, mlp_params(), optax.sgd(0.02), regression_batches(), 4, 2, pipeline=pipeline)
 
 
 def test_aux_is_averaged_and_never_differentiated():

@@ -61,6 +61,18 @@ def test_deepspeed_config_equals_the_native_one():
     )
 
 
+def test_deepspeed_mesh_keys():
+    config = Config.from_deepspeed(
+        {
+            "pipeline": {"stages": 4, "schedule": "zero_bubble", "partition": "uniform"},
+            "tensor_parallel": {"autotp_size": 2},
+            "zero_optimization": {"stage": 3, "mics_shard_size": 8},
+        }
+    )
+    native = Config(pipeline={"stages": 4, "schedule": "zero_bubble", "split": "uniform"})
+    assert (config.pipeline, config.mesh.tensor, config.mesh.shard) == (native.pipeline, 2, 8)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_deepspeed_file_as_people_write_it(encoding, tmp_path):
     text = """// no outer braces, a trailing comma, quoted numbers
@@ -78,7 +90,7 @@ def test_deepspeed_file_as_people_write_it(encoding, tmp_path):
     ("changes", "message"),
     [
         ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "device='cpu'"),
-        ({"pipeline": {"stages": 2}, "amp": {"enabled": True}}, "pipeline.stages=2, amp"),
+        ({"sequence_parallel_size": 2, "amp": {"enabled": True}}, "sequence_parallel_size=2, amp"),
         ({"optimizer": {"type": "Adamm"}}, "Did you mean 'adam"),
         ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1}}}, "set gradient_clipping"),
         ({"scheduler": {"params": {"warmup_num_steps": 1}}}, "has no type"),

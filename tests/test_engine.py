@@ -50,17 +50,18 @@ def test_step_donates_the_state_but_not_the_users_arrays():
 
 @pytest.mark.parametrize("name", ["gpt2-tiny", "llama-tiny"])
 def test_one_seed_gives_the_same_weights_under_every_layout(name):
-    model = jzero.models.named(name, layers=3, width=16, vocab_size=37)
+    model = jzero.models.named(name, layers=5, width=16, vocab_size=37)
 
-    def weights(stage, devices, seed=7):
-        engine = make_engine(model, SGD, stage, devices, seed=seed)
+    def weights(stage, devices, seed=7, **settings):
+        engine = make_engine(model, SGD, stage, devices, seed=seed, **settings)
         return engine.params(engine.init(model.init))
 
     expected = weights(0, 1)
     chex.assert_trees_all_equal(expected, weights(3, 8), weights(3, 3), weights(1, 5))
+    chex.assert_trees_all_equal(expected, weights(2, 8, pipeline={"stages": 4}, mesh={"tensor": 2}))
     assert_close(expected, model.init(jax.random.key(7)))
     kernels = expected["blocks"]["mlp"]["up"]["kernel"]
-    assert len({layer.tobytes() for layer in kernels}) == 3
+    assert len({layer.tobytes() for layer in kernels}) == 5
     assert np.all(weights(0, 1, seed=8)["blocks"]["mlp"]["up"]["kernel"] != kernels)
 
 
@@ -73,9 +74,16 @@ def test_dropout_masks_differ_everywhere_and_recomputation_repeats_them(recomput
     ends = jzero.Segment(lambda *_: jnp.zeros(())), jzero.Segment(lambda p, total, *_: total)
     chain = jzero.Chain([ends[0], jzero.Segment(layer, repeat="w"), ends[1]])
 
-    def masks(devices):
+    def masks(devices, stages=1):
         """With this rate, each weight falls by 1 where its mask is on."""
-        engine = make_engine(chain, optax.sgd(8.0), devices=devices, micro=1, recompute=recompute)
+        engine = make_engine(
+            chain,
+            optax.sgd(8.0),
+            devices=devices,
+            micro=1,
+            recompute=recompute,
+            pipeline={"stages": stages},
+        )
         state, found = engine.init({"w": np.ones((3, 8, 64))}), []
         for _ in range(2):
             state, metrics = engine.step(state, np.arange(8))
@@ -87,6 +95,7 @@ def test_dropout_masks_differ_everywhere_and_recomputation_repeats_them(recomput
     found = masks(4)
     assert len(np.unique(found.reshape(-1, 64), axis=0)) == 2 * 3 * 8  # steps, layers, rows
     np.testing.assert_array_equal(found, masks(1))
+    np.testing.assert_array_equal(found, masks(4, stages=2))
 
 
 def test_evaluate_takes_other_sizes_and_switches_dropout_off():

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from reference import STAGES, assert_law, normal, regression_batches
+from jax.sharding import PartitionSpec as P
+from reference import SCHEDULES, STAGES, assert_law, normal, regression_batches
 
 import jzero
 
@@ -101,9 +102,16 @@ def test_law(optimizer, stage):
     )
 
 
-SCHEDULES = ["1f1b", "interleaved", "zero_bubble", "gpipe"]
 # (stages, replicas, shard, tensor)
-MESHES = [(2, 1, 4, 1), (4, 1, 2, 1), (2, 1, 3, 1), (3, 1, 2, 1), (2, 2, 2, 1)]
+MESHES = [
+    (2, 1, 4, 1),
+    (4, 1, 2, 1),
+    (2, 1, 3, 1),
+    (3, 1, 2, 1),
+    (2, 2, 2, 1),
+    (2, 1, 2, 2),
+    (1, 2, 2, 2),
+]
 
 
 @pytest.mark.filterwarnings("ignore:The optimizer treats")
@@ -129,4 +137,5 @@ def test_law_on_a_mesh(case):
         recompute=draw.choice(["none", "matmuls", "full"]),
         pipeline=pipeline,
         mesh={"shard": shard, "tensor": tensor},
+        tensor_rule={"tied": P("tensor"), "stack/w": P(None, "tensor"), "shared": P("tensor")}.get,
     )

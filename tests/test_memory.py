@@ -8,7 +8,15 @@ import numpy as np
 import optax
 import pytest
 from jax.interpreters.partial_eval import dce_jaxpr
-from reference import STAGES, bytes_on_first_device, compiled_bytes, make_engine, memory_of, normal
+from reference import (
+    STAGES,
+    bytes_on_first_device,
+    compiled_bytes,
+    make_engine,
+    memory_of,
+    normal,
+    shapes_of,
+)
 
 import jzero
 
@@ -17,10 +25,6 @@ FP32_FORMULA = {0: 16, 1: 8 + 8 / N, 2: 4 + 12 / N, 3: 16 / N}
 MIXED_FORMULA = {0: 18, 1: 6 + 12 / N, 2: 2 + 16 / N, 3: 18 / N}
 PAPER_FORMULA = {0: 16, 1: 4 + 12 / N, 2: 2 + 14 / N, 3: 16 / N}
 DEEP = jzero.models.named("gpt2-tiny", layers=32, width=256)
-
-
-def shapes_of(model):
-    return jax.eval_shape(model.init, jax.random.key(0))
 
 
 def count(tree):

@@ -50,9 +50,12 @@ def numpy_muon(path, w, g, state, t):
     return w - LR * ((left * s) @ right * max(1, w.shape[1] / w.shape[0]) ** 0.5 + DECAY * w)
 
 
-@pytest.mark.parametrize(("stage", "devices"), [(0, 8), (1, 3), (2, 8), (3, 3), (3, 8)])
+@pytest.mark.parametrize(
+    ("stage", "devices", "stages"),
+    [(0, 8, 1), (1, 3, 1), (2, 8, 1), (3, 3, 1), (3, 8, 1), (1, 3, 2), (3, 2, 3)],
+)
 @pytest.mark.parametrize("name", ["lamb", "muon"])
-def test_lamb_and_muon_use_each_whole_tensor_and_each_layer(name, stage, devices):
+def test_lamb_and_muon_use_each_whole_tensor_and_each_layer(name, stage, devices, stages):
     shapes = {"a": (24, 40), "b": (40, 7), "embed": (9, 8), "stack": (5, 7, 10), "bias": (5, 10)}
     params, stacked = normal(0, shapes), ("stack", "bias")
     params["b"] *= 100
@@ -77,8 +80,8 @@ def test_lamb_and_muon_use_each_whole_tensor_and_each_layer(name, stage, devices
     ]
     settings = {"name": name, "lr": LR, "weight_decay": DECAY, "eps": 1e-4}
     settings |= {"adam_lr": LR / 4} if name == "muon" else {}
-    config = jzero.Config(zero={"stage": stage}, optimizer=settings)
-    engine = jzero.initialize(chain, config=config, devices=devices)
+    config = jzero.Config(zero={"stage": stage}, optimizer=settings, pipeline={"stages": stages})
+    engine = jzero.initialize(chain, config=config, devices=devices * stages)
     state, _ = train(engine, params, batches)
 
     rule = {"lamb": numpy_lamb, "muon": numpy_muon}[name]

@@ -12,11 +12,14 @@ import jzero
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
-def test_non_finite_step_moves_nothing(stage, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "stages"), [("fp16", 1), ("fp16", 2), ("bf16", 1), ("bf16", 2), ("fp32", 1)]
+)
+def test_non_finite_step_moves_nothing(stage, dtype, stages):
     scale = {"initial_power": 8, "hysteresis": 1} if dtype == "fp16" else {}
     config = jzero.Config(
         zero={"stage": stage},
+        pipeline={"stages": stages},
         batch={"size": 16, "micro": 1},
         precision={"dtype": dtype},
         loss_scale=scale,

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jzero.chain.loss import as_terms
 from jzero.errors import InputError, suggest
@@ -27,7 +28,8 @@ class Segment:
         repeat: paths of parameters stacked along a first axis of layers. `fn` runs once for each
             layer, and sees that layer of them.
         cost: the work of one layer, by which a pipeline is balanced, as the number of weights in a
-            matmul of equal work. By default, the number of parameters that it reads.
+            matmul of equal work. By default, the number of parameters that it reads; or, in a
+            chain with no stack and no costs, the traced arithmetic.
     """
 
     fn: Callable[[PyTree, PyTree, PyTree, Key], PyTree]
@@ -48,6 +50,10 @@ class Chain:
             raise InputError(f"A Chain takes a list of jzero.Segment, but got {segments!r:.80}.")
         if self.segments[-1].repeat:
             raise InputError("The last segment cannot repeat. Add one that returns the loss.")
+
+    def tensor_rule(self, size: int) -> Callable[[str], PartitionSpec | None] | None:
+        """How the model splits its parameters over `size` devices, if it knows a way."""
+        return None
 
     def check_batch(self, batch: PyTree) -> None:
         """Raises if the model cannot take `batch`. The engine calls it before each step."""
@@ -105,7 +111,7 @@ class Link:
             )
         self.layers: int | None = next(iter(depths.values()), None)
         self.size = sum(math.prod(leaves[i].shape[i in self.stacked :]) for i in self.leaves)
-        self.cost = self.size if self._segment.cost is None else self._segment.cost
+        self.cost = self._segment.cost
         names = _as_list(self._segment.repeat) or _as_list(self._segment.reads)
         self.name = "+".join(names) or f"segment {position}"
 

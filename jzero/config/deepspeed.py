@@ -26,6 +26,7 @@ def translate(
     reader = _Reader(flatten(content), flatten(base or {}))
     reader.refuse_what_is_lacking()
     reader.read_direct()
+    reader.read_mesh()
     reader.read_precision()
     reader.read_optimizer()
     reader.read_schedule()
@@ -152,6 +153,13 @@ class _Reader:
         for key, name in keys.TUNABLE.items():
             if not _is_auto(value := self.take(key, "auto")):
                 self.settings[name] = value
+
+    def read_mesh(self) -> None:
+        for key, name in keys.MESH.items():
+            if not _is_auto(size := self.take(key, 0)) and convert(size, int, key) > 1:
+                self.settings[name] = size
+        if (split := self.take("pipeline.partition")) is not None:
+            self.settings["pipeline.split"] = "cost" if split == "best" else split
         key = "pipeline.activation_checkpoint_interval"
         if convert(self.take(key, 0), int, key):
             self.settings["recompute"] = "full"

@@ -16,7 +16,17 @@ DIRECT = {
 TUNABLE = {
     "zero_optimization.stage3_param_persistence_threshold": "zero.keep_whole_below",
     "zero_optimization.param_persistence_threshold": "zero.keep_whole_below",
+    "pipeline.stages": "pipeline.stages",
+    "pipeline.schedule": "pipeline.schedule",
     "data_types.keep_in_fp32_modules": "precision.keep_fp32",
+}
+
+# Sizes of the mesh, which are off at 1 or less.
+MESH = {
+    "tensor_parallel.autotp_size": "mesh.tensor",
+    "tensor_parallel.tp_size": "mesh.tensor",
+    "tensor_parallel.tp.tp_size": "mesh.tensor",
+    "zero_optimization.mics_shard_size": "mesh.shard",
 }
 
 LOSS_SCALE = {
@@ -103,7 +113,9 @@ NO_EFFECT = [
         gradient_predivide_factor sparse_gradients disable_allgather allgather_size
         disable_python_gc graph_harvesting vocabulary_size compile wall_clock_breakdown
         memory_breakdown dump_state log_level timers tensorboard wandb csv_monitor comet
-        comms_logger flops_profiler aio checkpoint activation_checkpointing pipeline
+        comms_logger flops_profiler aio checkpoint activation_checkpointing
+        pipeline.seed_layers pipeline.pipe_partitioned pipeline.grad_partitioned
+        pipeline.use_reentrant tensor_parallel.enabled
         dataloader_drop_last seq_parallel_communication_data_type bf16.immediate_grad_update
         bf16.check_grad_overflow""",
     ),
@@ -144,12 +156,10 @@ LACKING: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         _under(
             "",
-            """pipeline.stages tensor_parallel.autotp_size tensor_parallel.tp_size
-            sequence_parallel_size zero_optimization.zero_hpz_partition_size""",
+            "sequence_parallel_size zero_optimization.zero_hpz_partition_size",
         ),
         (0, 1, "auto"),
     ),
-    "zero_optimization.mics_shard_size": (-1, 0),
     "optimizer.params.bias_correction": (True,),
     "scheduler.params.last_batch_iteration": (-1,),
     "managed_gradient_accumulation": (True,),

@@ -12,10 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jzero.chain.chain import Chain, as_chain
 from jzero.config import batch as batch_rules
 from jzero.config.schema import Batch, Config, Optimizer, Schedule
-from jzero.engine.program import Health, Program
+from jzero.engine.program import Health, Program, Recipe
 from jzero.engine.state import State, best_copies, shapes_of, store, to_host
 from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, warn
-from jzero.layout.layout import Frozen, Layout
+from jzero.layout.layout import Frozen, Layout, TensorRule
 from jzero.layout.mesh import data_devices, make_mesh
 from jzero.optim import schedules
 from jzero.paths import PyTree, leaf_paths
@@ -44,6 +44,7 @@ def initialize(
     config: Config | None = None,
     devices: Sequence[jax.Device] | int | None = None,
     frozen: Frozen = None,
+    tensor_rule: TensorRule | None = None,
 ) -> "Engine":
     """Makes an engine. Nothing is allocated or compiled until `Engine.init`.
 
@@ -56,6 +57,8 @@ def initialize(
         config: the settings. Default: `Config()`.
         devices: the devices to use, or how many. Default: all.
         frozen: a tree of booleans like the parameters, or a test on a path such as "blocks/mlp/up".
+        tensor_rule: for `mesh.tensor`, a function from a path to None or a `PartitionSpec` that
+            names "tensor". Of a stack, it describes one layer. Built-in models have their own.
     """
     config = Config() if config is None else config
     if not isinstance(config, Config):
@@ -70,7 +73,9 @@ def initialize(
             "recompute=full works segment by segment, and this model is one segment, so it saves "
             "nothing. Write the model as a jzero.Chain, or put jax.checkpoint around its layers."
         )
-    return Engine(chain, optimizer, config, make_mesh(devices, config), frozen)
+    mesh = make_mesh(devices, config)
+    tensor_rule = tensor_rule or chain.tensor_rule(config.mesh.tensor)
+    return Engine(Recipe(chain, optimizer, config, mesh, frozen, tensor_rule))
 
 
 def _check_optimizer(optimizer: Any, config: Config) -> None:
@@ -97,17 +102,10 @@ def _check_optimizer(optimizer: Any, config: Config) -> None:
 class Engine:
     """Trains one model under one layout. Make it with `initialize`."""
 
-    def __init__(
-        self,
-        chain: Chain,
-        optimizer: optax.GradientTransformation | None,
-        config: Config,
-        mesh: jax.sharding.Mesh,
-        frozen: Frozen,
-    ) -> None:
-        self.config = config
-        self._chain, self._optimizer, self._mesh, self._frozen = chain, optimizer, mesh, frozen
-        self._devices = data_devices(mesh)
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._mesh = recipe, recipe.mesh
+        self.config = config = recipe.config
+        self._devices = data_devices(recipe.mesh)
         if config.batch != Batch():
             batch_rules.resolve(config.batch, self._devices)
         self._bound: Program | None = None
@@ -136,9 +134,7 @@ class Engine:
         key = jax.random.key(self.config.seed)
         shapes = shapes_of(jax.eval_shape(params, key) if is_function else params)
         if self._bound is None or _describe(shapes) != _describe(self._bound.shapes):
-            self._bound = Program(
-                self._chain, self._optimizer, self.config, self._mesh, self._frozen, shapes
-            )
+            self._bound = Program(self._recipe, shapes)
         program, self._health = self._bound, None
         if is_function:
             return program.start(*program.store(params)(key))
@@ -230,7 +226,7 @@ class Engine:
 
     def _rows(self, batch: PyTree) -> int:
         rows = _count_rows(batch)
-        self._chain.check_batch(batch)
+        self._recipe.chain.check_batch(batch)
         return rows
 
     def _place(self, batch: PyTree) -> PyTree:

@@ -17,13 +17,14 @@ from jzero.config.schema import Config
 from jzero.engine.gradients import Passes
 from jzero.engine.optimize import ShardedOptimizer
 from jzero.engine.state import State, best_copies, shardings_of, store, tilings_of, true_shapes
-from jzero.layout.layout import Frozen, plan_layout
-from jzero.layout.mesh import DATA
+from jzero.layout.layout import Frozen, TensorRule, plan_layout
+from jzero.layout.mesh import AXES, DATA, TENSOR
+from jzero.layout.tiling import pad_axes, trim_axes
 from jzero.optim.loss_scale import LossScaler
 from jzero.optim.optimizers import build_optimizer
 from jzero.paths import PyTree
-from jzero.pipeline.partition import partition
-from jzero.zero.segments import ShardedLink
+from jzero.pipeline.partition import Partition, partition, waits_for_batch
+from jzero.zero.segments import ShardedLink, traced_costs
 
 _TRAINING_STREAM = 2**31 - 1  # keeps the steps' keys apart from those that `init` splits off
 
@@ -33,21 +34,23 @@ class Health(NamedTuple):
     last_chance: jax.Array  # the next one would
 
 
+class Recipe(NamedTuple):
+    """What `initialize` was given."""
+
+    chain: Chain
+    optimizer: optax.GradientTransformation | None
+    config: Config
+    mesh: Mesh
+    frozen: Frozen
+    tensor_rule: TensorRule | None
+
+
 class Program:
-    def __init__(
-        self,
-        chain: Chain,
-        optimizer: optax.GradientTransformation | None,
-        config: Config,
-        mesh: Mesh,
-        frozen: Frozen,
-        shapes: PyTree,
-    ) -> None:
+    def __init__(self, recipe: Recipe, shapes: PyTree) -> None:
+        chain, optimizer, config, mesh, frozen, tensor_rule = recipe
         self.shapes, self._config, self._mesh = shapes, config, mesh
         self._partition = partition(bind(chain, shapes), config.pipeline)
-        layout = plan_layout(shapes, self._partition.stacks(), frozen, config, mesh)
-        if config.pipeline.stages > 1:
-            layout = dataclasses.replace(layout, stages=tuple(self._partition.describe()))
+        layout = plan_layout(shapes, self._partition.stacks(), frozen, tensor_rule, config, mesh)
         if optimizer is None:
             is_stack = layout.trainable_tree(t.parameter.stacked for t in layout.tensors)
             trained = layout.trainable_tree(jax.tree.leaves(shapes))
@@ -55,6 +58,9 @@ class Program:
         self.optimizer = ShardedOptimizer(optimizer, layout, config.clip_norm)
         self.optimizer.warn_of_surprises()
         self.layout = self.optimizer.layout
+        self._is_cut_late = waits_for_batch(self._partition.links, config.pipeline)
+        if config.pipeline.stages > 1 and not self._is_cut_late:
+            self._cut(self._partition)
         self.scaler = LossScaler(config)
         on_stage = [tensor.on_stage() for tensor in layout.tensors]
         self._links = [ShardedLink(k, on_stage, config.recompute) for k in self._partition.links]
@@ -63,14 +69,18 @@ class Program:
         self._specs = jax.tree.map(lambda tiling: tiling.manual_spec, self.tilings)
         self.shardings = state = shardings_of(self.tilings, mesh)
         self.rows, everywhere = NamedSharding(mesh, P(DATA)), NamedSharding(mesh, P())
+        # This pass aborts the CPU backend on a bf16 sum, once `tensor` is left to XLA.
+        is_at_risk = mesh.shape[TENSOR] > 1 and mesh.devices.flat[0].platform == "cpu"
+        options = {"xla_disable_hlo_passes": "all-reduce-promotion"} if is_at_risk else None
         self.step = jax.jit(
             self._step,
             in_shardings=(state, self.rows),
             out_shardings=(state, everywhere, everywhere),
             static_argnums=2,
             donate_argnums=0,
+            compiler_options=options,
         )
-        self.evaluate = jax.jit(self._evaluate, static_argnums=(2, 3))
+        self.evaluate = jax.jit(self._evaluate, static_argnums=(2, 3), compiler_options=options)
         self.apply = jax.jit(self._apply, static_argnums=1)
         fresh = dataclasses.replace(state, weights=(), master=())
         self._fresh = jax.jit(self._fresh_state, out_shardings=fresh)
@@ -106,12 +116,32 @@ class Program:
         return State(jnp.int32(0), jax.random.key_data(key), (), (), moments, self.scaler.init())
 
     def _per_shard(self, fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
-        in_specs = (self._specs, P(DATA))
+        """`fn(state, batch)` on each device's shards, which look whole along `tensor`."""
+
+        def unpadded(state: State, batch: PyTree) -> Any:
+            return fn(self._along_tensor(trim_axes, state), batch)
+
+        manual = set(AXES) - ({TENSOR} if self._mesh.shape[TENSOR] > 1 else set())
         return jax.shard_map(
-            fn, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+            unpadded,
+            mesh=self._mesh,
+            in_specs=(self._specs, P(DATA)),
+            out_specs=out_specs,
+            axis_names=frozenset(manual),
+            check_vma=False,
         )
 
+    def _along_tensor(self, resize: Callable[..., jax.Array], state: State) -> State:
+        return jax.tree.map(lambda x, tiling: resize(x, tiling.tensor_padding), state, self.tilings)
+
+    def _cut(self, chosen: Partition) -> None:
+        self._partition = chosen
+        self.layout = dataclasses.replace(self.layout, stages=tuple(chosen.describe()))
+
     def _passes(self, state: State, batch: PyTree, micro: int, key: Key) -> Passes:
+        if self._is_cut_late:
+            costs = traced_costs(self._links, jax.tree.map(lambda x: x[:micro], batch), key)
+            self._cut(partition(self._partition.links, self._config.pipeline, costs))
         batches = jax.tree.map(lambda x: x.reshape(len(x) // micro, micro, *x.shape[1:]), batch)
         return Passes(
             self._links, self._partition, self.layout.tensors, state.weights, batches, key
@@ -134,7 +164,11 @@ class Program:
             last_chance=self.scaler.is_last_chance(scaling),
         )
         new = dataclasses.replace(new, step=state.step + 1, scaling=scaling)
-        return new, {**metrics, **report._asdict(), "loss_scale": scaling.scale}, health
+        return (
+            self._along_tensor(pad_axes, new),
+            {**metrics, **report._asdict(), "loss_scale": scaling.scale},
+            health,
+        )
 
     def _evaluate(self, state: State, batch: PyTree, micro: int, keyed: bool) -> dict[str, Any]:
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:

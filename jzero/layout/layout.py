@@ -8,17 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from jzero.config.schema import Config
 from jzero.errors import ConfigError, InputError, suggest, warn
-from jzero.layout.mesh import PIPE, SHARD
+from jzero.layout.mesh import PIPE, SHARD, TENSOR
 from jzero.layout.tiling import Tiling
 from jzero.paths import PyTree, leaf_paths, matches
 
 DTYPES = {"fp32": np.dtype("float32"), "bf16": np.dtype(jnp.bfloat16), "fp16": np.dtype("float16")}
 FP32 = DTYPES["fp32"]
 
+TensorRule = Callable[[str], PartitionSpec | None]
 Frozen = PyTree | Callable[[str], bool] | None
 
 
@@ -105,7 +106,12 @@ def format_bytes(count: int) -> str:
 
 
 def plan_layout(
-    shapes: PyTree, stacks: Mapping[int, Any], frozen: Frozen, config: Config, mesh: Mesh
+    shapes: PyTree,
+    stacks: Mapping[int, Any],
+    frozen: Frozen,
+    tensor_rule: TensorRule | None,
+    config: Config,
+    mesh: Mesh,
 ) -> Layout:
     """`stacks` has the leaves whose first axis counts layers, and each one's `Tiling.by_stage`."""
     leaves, tree = jax.tree.flatten(shapes)
@@ -125,6 +131,8 @@ def plan_layout(
         keep_fp32 = any(matches(path, pattern) for pattern in precision.keep_fp32)
         dtype = leaf.dtype if not is_float else FP32 if keep_fp32 else DTYPES[precision.dtype]
         whole = Tiling(leaf.shape, index in stacks, stacks.get(index))
+        if tensor_rule and mesh.shape[TENSOR] > 1:
+            whole = _over_tensor(whole, path, tensor_rule(path), mesh.shape[TENSOR])
         # What the stages do not split by layer, they split like a second shard axis.
         split = whole.cut(
             {SHARD: mesh.shape[SHARD], PIPE: 1 if whole.by_stage else mesh.shape[PIPE]}
@@ -148,7 +156,29 @@ def plan_layout(
             f"None of the {len(tensors)} parameters can be trained: each is frozen or holds "
             "integers. Pass at least one float array that `frozen` leaves out."
         )
+    if mesh.shape[TENSOR] > 1 and not any(t.parameter.tensor_axis for t in tensors):
+        raise ConfigError(
+            f"mesh.tensor is {mesh.shape[TENSOR]}, but no parameter is split over it. Pass "
+            f"initialize a tensor_rule that maps paths like {paths[0]!r} to PartitionSpecs."
+        )
     return Layout(mesh, stage, tree, tensors)
+
+
+def _over_tensor(tiling: Tiling, path: str, spec: Any, size: int) -> Tiling:
+    """`spec` describes one layer of a stack."""
+    if spec is None:
+        return tiling
+    shape = tiling.shape[tiling.stacked :]
+    if not isinstance(spec, PartitionSpec) or len(spec) > len(shape) or set(spec) - {None, TENSOR}:
+        raise ConfigError(
+            f"tensor_rule gives {spec!r} for {path!r}, whose layers have the shape {shape}. Return "
+            "None, or a PartitionSpec of at most that rank that names only 'tensor'."
+        )
+    if TENSOR not in spec or 0 in shape:
+        return tiling
+    return dataclasses.replace(
+        tiling, tensor_axis=list(spec).index(TENSOR) - len(shape), tensor_size=size
+    )
 
 
 def _frozen_flags(frozen: Frozen, shapes: PyTree) -> list[bool]:

@@ -3,11 +3,13 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jzero.chain.chain import Chain, Key, Segment, bind, run_plainly
 from jzero.chain.loss import Mean
@@ -82,6 +84,22 @@ class Decoder(Chain, abc.ABC):
             Segment(self._block_segment, repeat="blocks"),
             Segment(self._loss_segment, reads=("final_norm", table)),
         )
+
+    def tensor_rule(self, size: int) -> Callable[[str], PartitionSpec | None]:
+        """Megatron's: a block's first matmuls split their outputs, and its second their inputs."""
+        if (kv_heads := self.kv_shape[0]) % size:
+            fitting = [n for n in range(1, kv_heads + 1) if kv_heads % n == 0]
+            raise ConfigError(
+                f"mesh.tensor={size} does not divide the model's {kv_heads} key heads. "
+                f"Use one of {', '.join(map(str, fitting))}."
+            )
+
+        def rule(path: str) -> PartitionSpec | None:
+            if path in ("embed/tokens", "lm_head") or path.endswith(("out/kernel", "down/kernel")):
+                return PartitionSpec("tensor")
+            return PartitionSpec(None, "tensor") if path.endswith("kernel") else None
+
+        return rule
 
     def check_batch(self, batch: PyTree) -> None:
         tokens.check(batch, self.vocab_size, self.max_length)

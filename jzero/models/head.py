@@ -47,8 +47,10 @@ def _with_gradients(
         counts = targets != IGNORED
         logits = project(x, table)
         log_total = jax.nn.logsumexp(logits, axis=-1)
-        right = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=-1)[:, 0]
-        errors = jnp.exp(logits - log_total[:, None]) - jax.nn.one_hot(targets, len(table))
+        # A mask rather than an index, which also serves when the vocabulary is split over devices.
+        is_right = targets[:, None] == jnp.arange(len(table))
+        right = jnp.where(is_right, logits, 0).sum(-1)
+        errors = jnp.exp(logits - log_total[:, None]) - is_right
         errors = jnp.where(counts[:, None], _LIFT * errors, 0).astype(table.dtype)
         total = jnp.sum(jnp.where(counts, log_total - right, 0))
         d_x = _product("tv,vd->td", errors, table)

@@ -16,6 +16,7 @@ from jzero.layout.mesh import PIPE
 from jzero.layout.tiling import Tiling, pad_axes, trim_axes
 from jzero.pipeline.partition import Partition
 from jzero.pipeline.sharing import share_buffers
+from jzero.zero import tensor_axis
 from jzero.zero.reduction import Gradients
 
 
@@ -76,4 +77,8 @@ class Exchange:
 def _swap(array: jax.Array, tiling: Tiling) -> jax.Array:
     """Part s of stage t's array becomes part t of stage s's."""
     axis = tiling.axis_in(array)
-    return lax.all_to_all(array, PIPE, axis, axis, tiled=True)
+
+    def swap(own: Sequence[jax.Array]) -> list[jax.Array]:
+        return lax.all_to_all(list(own), PIPE, axis, axis, tiled=True)
+
+    return tensor_axis.on_own_parts(swap, [array], [tiling])[0]

@@ -25,7 +25,7 @@ from jzero.pipeline.buffers import Buffers, Carries, Stash
 from jzero.pipeline.partition import Partition
 from jzero.pipeline.schedules import Pass, Table
 from jzero.zero.reduction import DenseReduction, Gradients
-from jzero.zero.segments import Layer, ShardedLink, Shards
+from jzero.zero.segments import Layer, ShardedLink, Shards, carry_shapes
 
 
 class _Job(NamedTuple):
@@ -66,10 +66,7 @@ class Executor:
         self._links, self._shares, self._table = links, partition.shares, table
         self._shards, self._items = shards, (batches, keys)
         self._item = jax.eval_shape(lambda items: jax.tree.map(lambda x: x[0], items), self._items)
-        self._inputs: list[PyTree] = [None]  # the shapes of the carry into each link
-        for link in links:
-            self._inputs.append(link.output_shapes(self._inputs[-1], *self._item))
-        self._terms = self._inputs.pop()
+        *self._inputs, self._terms = carry_shapes(links, *self._item)
         self._carries = Carries(self._inputs)
         self._d_carries = Carries.of_gradients(self._inputs)
         # The links with which some chunk after the first starts. Only their inputs are sent.
@@ -148,18 +145,27 @@ class Executor:
 
             if link.layers or self._table.stages > 1:
                 return lax.fori_loop(0, count, one_layer, loop)
-            name, buffers = (
-                ("d_carries", self._d_carries) if reverse else ("carries", self._carries)
-            )
-            before = min(link.position + reverse, len(self._links) - 1)
-            flowing, shards = link.after(buffers.get(getattr(loop, name), before), shards)
-            return one_layer(
-                0, _with(loop, **{name: buffers.put(getattr(loop, name), before, flowing)})
-            )
+            loop, shards = self._in_order(link, loop, reverse)
+            return one_layer(0, loop)
 
         for link in self._links[::order]:
             loop = run(link, loop)
         return loop
+
+    def _in_order(self, link: ShardedLink, loop: _Loop, reverse: bool) -> tuple[_Loop, Shards]:
+        """Makes the gathers of a segment that is not in a loop wait for what flows into it."""
+        if reverse and link.is_last:
+            saved, shards = link.after(loop.saved, self._shards)
+            return _with(loop, saved=saved), shards
+        if reverse:
+            d_carry, shards = link.after(
+                self._d_carries.get(loop.d_carries, link.position + 1), self._shards
+            )
+            return _with(
+                loop, d_carries=self._d_carries.put(loop.d_carries, link.position + 1, d_carry)
+            ), shards
+        carry, shards = link.after(self._carries.get(loop.carries, link.position), self._shards)
+        return _with(loop, carries=self._carries.put(loop.carries, link.position, carry)), shards
 
     def _forward(
         self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop

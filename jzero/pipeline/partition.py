@@ -90,7 +90,7 @@ def partition(
     owners = [link.position for link in links for _ in range(link.layers or 1)]
     _require_enough_layers(links, settings, len(owners))
     weights = {
-        "cost": costs or [link.cost for link in links],
+        "cost": costs or [link.size if link.cost is None else link.cost for link in links],
         "parameters": [link.size for link in links],
         "uniform": [1] * len(links),
     }[settings.split]
@@ -103,6 +103,12 @@ def partition(
     chunks = [owners[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
     counts = (tuple(chunk.count(link.position) for chunk in chunks) for link in links)
     return Partition(links, tuple(Share(each, settings.stages) for each in counts))
+
+
+def waits_for_batch(links: Sequence[Link], settings: Pipeline) -> bool:
+    """Whether to cut by each segment's traced work. A stack must be placed before any batch."""
+    is_open = settings.stages > 1 and settings.split == "cost" and not settings.layers
+    return is_open and all(link.layers is None and link.cost is None for link in links)
 
 
 def _require_enough_layers(links: Sequence[Link], settings: Pipeline, units: int) -> None:

@@ -14,6 +14,7 @@ from jax import lax
 
 from jzero.layout.mesh import PIPE, SHARD
 from jzero.layout.tiling import Tiling, pad_axes, trim_axes
+from jzero.zero import tensor_axis
 
 # Arrays with fewer elements share a message. Larger ones go alone, which spares them a copy.
 _SMALL = 2**15
@@ -21,6 +22,12 @@ _SMALL = 2**15
 
 def gather_all(shards: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[jax.Array]:
     """Shards -> true shapes. Traffic: all-gathers, (N - 1) / N words sent per element."""
+    if not any(tiling.over for tiling in tilings):
+        return list(shards)
+    return tensor_axis.on_own_parts(lambda own: _gather_all(own, tilings), shards, tilings)
+
+
+def _gather_all(shards: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[jax.Array]:
     wholes = list(shards)
     with jax.named_scope("gather"):
         for message in _messages(shards, tilings, lambda shard, tiling: shard.size * tiling.shards):
@@ -44,7 +51,10 @@ def reduce_all(wholes: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[j
 
     Traffic: reduce-scatters, (N - 1) / N words per element; if unsplit, all-reduces of twice that.
     """
+    return tensor_axis.on_own_parts(lambda own: _reduce_all(own, tilings), wholes, tilings)
 
+
+def _reduce_all(wholes: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[jax.Array]:
     def by_device(whole: jax.Array, tiling: Tiling) -> jax.Array:
         axis = tiling.axis_in(whole)
         shape = (*whole.shape[:axis], tiling.shards, -1, *whole.shape[axis + 1 :])

@@ -10,7 +10,8 @@ from jax import lax
 
 from jzero.layout.layout import Tensor
 from jzero.layout.mesh import DATA, REPLICA
-from jzero.zero import collectives
+from jzero.layout.tiling import Tiling
+from jzero.zero import collectives, tensor_axis
 
 Gradients = dict[int, jax.Array]  # by the index of the leaf
 
@@ -24,7 +25,7 @@ class DenseReduction:
 
     def start(self) -> Gradients:
         return {
-            leaf: jnp.zeros(tensor.gradient.local_shape, tensor.grad_dtype)
+            leaf: _zeros(tensor.gradient, tensor.grad_dtype)
             for leaf, tensor in enumerate(self.tensors)
             if tensor.trainable and self.home(leaf) == leaf
         }
@@ -88,5 +89,9 @@ class DenseReduction:
             }
 
         # A sum that stays whole is overwritten in place.
-        shards = {i: jnp.zeros(tilings[i].local_shape, x.dtype) for i, x in scattered.items()}
+        shards = {i: _zeros(tilings[i], x.dtype) for i, x in scattered.items()}
         return lax.fori_loop(0, layers, one_layer, sums | shards)
+
+
+def _zeros(tiling: Tiling, dtype: Any) -> jax.Array:
+    return tensor_axis.split(jnp.zeros(tiling.local_shape, dtype), tiling)

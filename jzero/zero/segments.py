@@ -8,9 +8,10 @@ from jax import lax
 
 from jzero.chain.chain import Key, Link
 from jzero.chain.pullback import Arrays, Pullback, recomputing
+from jzero.graph import Graph
 from jzero.layout.layout import Tensor
 from jzero.paths import PyTree
-from jzero.zero import collectives
+from jzero.zero import collectives, tensor_axis
 
 Shards = Sequence[jax.Array]  # this device's part of each parameter
 
@@ -32,10 +33,17 @@ class ShardedLink:
             jax.ShapeDtypeStruct(tensors[i].parameter.shape[i in link.stacked :], tensors[i].dtype)
             for i in link.leaves
         ]
-        self.apply = jax.jit(link.checked)  # so that all passes share one trace of the user's code
+        self.apply = jax.jit(self._apply)  # so that all passes share one trace of the user's code
         if link.is_last and (link.position > 0 or recompute == "full"):
             recompute = "none"  # its backward pass comes next, so little would be gained
         self._differentiable = recomputing(self.apply, recompute, in_loop=bool(link.layers))
+
+    def _apply(self, weights: Arrays, carry: PyTree, batch: PyTree, key: Key) -> PyTree:
+        # As in Megatron, the carry is whole on each device of `tensor`, and so is its gradient.
+        tilings = (self._tensors[leaf].parameter for leaf in self._link.leaves)
+        weights = list(map(tensor_axis.split, weights, tilings))
+        output = self._link.checked(weights, tensor_axis.replicated(carry), batch, key)
+        return tensor_axis.replicated(output)
 
     def row_of(self, leaf: int, layer: Layer) -> Any:
         """Where this device has `layer` of a stack. None for a leaf that is read whole."""
@@ -70,10 +78,23 @@ class ShardedLink:
 
         return self._link.each_layer(body, carry)
 
-    def output_shapes(self, carry: PyTree, batch: PyTree, key: Key) -> PyTree:
-        return jax.eval_shape(self.apply, self.weight_shapes, carry, batch, key)
-
     def pullback(self, carry: PyTree, batch: PyTree, key: Key) -> Pullback:
         trainable = [self._tensors[leaf].trainable for leaf in self._link.leaves]
         args = (self.weight_shapes, carry, batch, key)
         return Pullback(self._differentiable, args, trainable, in_loop=bool(self.layers))
+
+
+def carry_shapes(links: Sequence[ShardedLink], batch: PyTree, key: Key) -> list[PyTree]:
+    """The carry into each segment for one micro-batch, and last the loss."""
+    carries: list[PyTree] = [None]
+    for link in links:
+        carries.append(jax.eval_shape(link.apply, link.weight_shapes, carries[-1], batch, key))
+    return carries
+
+
+def traced_costs(links: Sequence[ShardedLink], batch: PyTree, key: Key) -> list[int]:
+    """The work of one layer of each segment on one micro-batch."""
+    pairs = zip(links, carry_shapes(links, batch, key)[:-1], strict=True)
+    return [
+        Graph(k.apply, k.weight_shapes, carry, batch, key).multiply_adds() for k, carry in pairs
+    ]

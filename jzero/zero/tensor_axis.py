@@ -1,0 +1,49 @@
+"""The mesh's `tensor` axis, which the step leaves to XLA. These functions steer it."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jzero.layout.mesh import TENSOR
+from jzero.layout.tiling import Tiling, pad_axes, trim_axes
+from jzero.paths import PyTree
+
+
+def _is_in_use() -> bool:
+    return TENSOR in jax.sharding.get_abstract_mesh().auto_axes
+
+
+def _spec(array: jax.Array, tiling: Tiling) -> PartitionSpec:
+    if tiling.tensor_axis is None:
+        return PartitionSpec()
+    return PartitionSpec(*[None] * (array.ndim + tiling.tensor_axis), TENSOR)
+
+
+def split(array: jax.Array, tiling: Tiling) -> jax.Array:
+    """Splits a shard, or a layer of it, as `tiling` says."""
+    return lax.with_sharding_constraint(array, _spec(array, tiling)) if _is_in_use() else array
+
+
+def replicated(tree: PyTree) -> PyTree:
+    return lax.with_sharding_constraint(tree, PartitionSpec()) if _is_in_use() else tree
+
+
+def on_own_parts(
+    fn: Callable[[Sequence[jax.Array]], list[jax.Array]],
+    arrays: Sequence[jax.Array],
+    tilings: Sequence[Tiling],
+) -> list[jax.Array]:
+    """Runs collectives over other axes on each device's own part of `arrays`.
+
+    Left alone, XLA would gather the parts first, and send every array once for each of them.
+    """
+    if not _is_in_use() or not any(array.size for array in arrays):
+        return fn(arrays)
+    specs = list(map(_spec, arrays, tilings))
+    manual = jax.shard_map(
+        fn, in_specs=(specs,), out_specs=specs, axis_names=frozenset({TENSOR}), check_vma=False
+    )
+    results = manual([pad_axes(x, t.tensor_padding) for x, t in zip(arrays, tilings, strict=True)])
+    return [trim_axes(x, t.tensor_padding) for x, t in zip(results, tilings, strict=True)]

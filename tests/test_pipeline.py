@@ -1,0 +1,322 @@
+"""Pipelines and the rest of the mesh, beyond what the law's random draws cover."""
+
+import collections
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import PartitionSpec as P
+from reference import (
+    MLP,
+    ROOT,
+    SCHEDULES,
+    STAGES,
+    assert_close,
+    assert_law,
+    bytes_on_first_device,
+    compiled_bytes,
+    make_engine,
+    mlp_loss,
+    mlp_params,
+    normal,
+    plain_loop,
+    regression_batches,
+    shapes_of,
+    train,
+)
+
+import jzero
+from jzero import Chain, Segment
+
+SGD = optax.sgd(0.02)
+
+
+def stages_of(engine):
+    return re.findall(r"Pipeline stage \d+: (.*)", str(engine.layout))
+
+
+@pytest.mark.filterwarnings("ignore:These DeepSpeed keys have no effect")
+def test_shipped_config_with_zero_2_in_a_pipeline_learns():
+    config = jzero.Config.from_deepspeed(ROOT / "configs" / "pipeline_zero2.json")
+    model = jzero.models.named("gpt2-tiny", width=16)
+    engine = jzero.initialize(model, config=config, devices=4)
+    _, history = train(engine, model.init, [{"input_ids": np.arange(16).reshape(2, 8)}] * 30)
+    assert history[-1, 0] < history[0, 0] - 0.5
+    assert len(stages_of(engine)) == 2
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_mlp_on_two_stages_of_four_replicas(stage):
+    params, batches, adam = mlp_params(layers=8), regression_batches(64), optax.adam(1e-2, eps=1e-3)
+    engine = make_engine(MLP, adam, stage, pipeline={"stages": 2}, batch={"size": 64, "micro": 4})
+    state, history = train(engine, params, batches)
+    found = engine.params(state), engine.optimizer_state(state), history
+    assert_close(found, plain_loop(mlp_loss, params, adam, batches))
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_unlike_layers_with_awkward_carries_and_changing_shapes(schedule, recompute):
+    def embed(p, _, batch, key):
+        return {
+            "x": p["embed"][batch["ids"]],
+            "mask": batch["ids"] > 2,
+            "positions": 2**24 + 1 + jnp.arange(batch["ids"].shape[1]),
+            "nothing": None,
+            "constant": jnp.float32(0.7),
+        }
+
+    def dense(name):
+        return Segment(lambda p, c, *_: c | {"x": jnp.tanh(c["x"] @ p[name])}, name)
+
+    def head(p, c, batch, key):
+        assert (c["mask"].dtype, c["positions"].dtype, c["nothing"]) == (bool, jnp.int32, None)
+        logits = c["constant"] * c["x"] @ p["embed"][:, :16].T
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["ids"][:, ::-1])
+        return jzero.Mean(jnp.sum(losses * c["mask"] * (c["positions"] % 2)), c["mask"].sum())
+
+    no_parameters = Segment(lambda p, c, *_: c | {"x": 2 * c["x"]})
+    chain = Chain(
+        [Segment(embed, "embed"), dense("a"), no_parameters, dense("b"), Segment(head, "embed")]
+    )
+    params, rng = (
+        normal(0, {"embed": (11, 32), "a": (32, 48), "b": (48, 16)}),
+        np.random.default_rng(0),
+    )
+    batches = [{"ids": rng.integers(11, size=(12, length))} for length in (16, 24, 16)]
+    pipeline = {"stages": 2 if schedule == "interleaved" else 4, "schedule": schedule}
+    engine, state = assert_law(
+        chain,
+        params,
+        optax.sgd(0.3),
+        batches,
+        devices=2 * pipeline["stages"],
+        micro=2,
+        recompute=recompute,
+        pipeline=pipeline | {"layers": [1, 1, 1, 2]},
+    )
+    few = {"ids": batches[1]["ids"][:2]}  # one micro-batch
+    assert_close(engine.evaluate(state, few).loss, jax.jit(chain)(engine.params(state), few).value)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_each_layer_runs_once_for_each_micro_batch_and_nowhere_else(schedule):
+    calls = []
+
+    def counted(segment, name):
+        def note(x):
+            calls.append(name)
+            return np.float32(0)
+
+        def fn(params, *args):
+            output = segment.fn(params, *args)
+            probe = jax.lax.stop_gradient(output).sum()
+            return output + jax.pure_callback(note, jax.ShapeDtypeStruct((), jnp.float32), probe)
+
+        return Segment(fn, segment.reads, segment.repeat)
+
+    chain = Chain(list(map(counted, MLP.segments, ["embed", "layer", "head"])))
+    engine = make_engine(
+        chain, SGD, devices=2, micro=2, pipeline={"stages": 2, "schedule": schedule}
+    )
+    (batch,) = regression_batches(rows=6, steps=1)
+    state, _ = jax.block_until_ready(train(engine, mlp_params(layers=5), [batch]))
+    assert collections.Counter(calls) == {"embed": 3, "layer": 15, "head": 3}
+    engine.evaluate(state, batch)
+    assert collections.Counter(calls) == {"embed": 6, "layer": 30, "head": 6}
+
+
+def test_split_backward_pass_repeats_no_matmul():
+    def matmuls(schedule):
+        model = jzero.models.named("llama-tiny", layers=4)
+        engine = make_engine(model, micro=1, pipeline={"stages": 2, "schedule": schedule})
+        batch = {"input_ids": np.zeros((16, 8), np.int32)}
+        return engine.lower(engine.init(shapes_of(model)), batch).as_text().count("dot_general")
+
+    assert matmuls("zero_bubble") == matmuls("1f1b")
+
+
+def collectives_in(jaxpr, in_ticks=False):
+    """(name, axes, whether it is in the loop over ticks) for each collective on more than a scalar."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("all_gather", "reduce_scatter", "psum", "all_to_all"):
+            axes = np.atleast_1d(eqn.params.get("axis_name", eqn.params.get("axes"))).tolist()
+            if eqn.invars[0].aval.size > 1:
+                yield eqn.primitive.name, "+".join(axes), in_ticks
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            is_ticks = any(e.primitive.name == "ppermute" for e in inner.eqns)
+            yield from collectives_in(inner, in_ticks or is_ticks)
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [(0, set()), (1, set()), (2, {"reduce_scatter"}), (3, {"reduce_scatter", "all_gather"})],
+)
+def test_a_micro_batch_pays_only_for_what_its_stage_needs(stage, expected):
+    engine = make_engine(MLP, SGD, stage, micro=1, pipeline={"stages": 2}, mesh={"shard": 2})
+    state = engine.init(mlp_params())
+    found = set(
+        collectives_in(engine._program.step.trace(state, regression_batches()[0], 1).jaxpr.jaxpr)
+    )
+    assert {(name, axes) for name, axes, in_ticks in found if in_ticks} == {
+        (n, "shard") for n in expected
+    }
+    assert ("psum", "replica", False) in found
+
+
+def test_memory_under_1f1b_is_flat_in_micro_batches():
+    model = jzero.models.named("gpt2-tiny", layers=8)
+    engine = make_engine(model, micro=1, pipeline={"stages": 4})
+    state = engine.init(shapes_of(model))
+    few, many = (
+        compiled_bytes(engine.lower(state, {"input_ids": np.zeros((2 * m, 64), np.int32)}))
+        for m in (8, 64)
+    )
+    assert many <= 1.1 * few
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_memory_is_near_the_formula_for_one_stages_share(stage):
+    model = jzero.models.named("gpt2-tiny", layers=64, width=256)
+    engine = make_engine(model, stage=stage, micro=1, clip_norm=1, pipeline={"stages": 4})
+    shapes = shapes_of(model)
+    lowered = engine.lower(engine.init(shapes), {"input_ids": np.zeros((16, 8), np.int32)})
+    size = {name: sum(x.size for x in jax.tree.leaves(part)) for name, part in shapes.items()}
+    formula = [16, 8 + 8 / 2, 4 + 12 / 2, 16 / 2][stage]
+    assert compiled_bytes(lowered) <= 1.3 * formula * (size["blocks"] / 4 + size["embed"])
+
+
+def test_a_stage_stores_its_share_of_unlike_layers():
+    def dense(index):
+        return Segment(lambda p, x, batch, key: (batch if x is None else x) @ p[index], str(index))
+
+    chain = Chain([*map(dense, range(8)), Segment(lambda p, x, *_: x.sum())])
+    params = normal(0, [(256, 256)] * 8)
+    engine = make_engine(chain, optax.adam(1e-3), 0, devices=4, micro=1, pipeline={"stages": 4})
+    state = engine.init(params)
+    assert bytes_on_first_device(state) == pytest.approx(12 * 2 * 256**2, abs=64)
+    assert compiled_bytes(engine.lower(state, np.zeros((4, 256), np.float32))) < 16 * 8 * 256**2 / 2
+
+
+@pytest.mark.parametrize("name", ["gpt2-tiny", "llama-tiny"])
+def test_tensor_parallelism_splits_the_weights_and_never_gathers_them(name):
+    model = jzero.models.named(name, vocab_size=255, width=96)
+    engine = make_engine(model, optax.sgd(0.1), 0, devices=2, mesh={"tensor": 2})
+    state = engine.init(shapes_of(model))
+    total = sum(4 * x.size for x in jax.tree.leaves(shapes_of(model)))
+    assert engine.layout.bytes_per_device()["parameters"] < 0.55 * total
+    text = engine.lower(state, {"input_ids": np.zeros((1, 8), np.int32)}).compile().as_text()
+    sent = re.findall(
+        r"= \(?\w+\[([\d,]+)\]\S* (?:all-gather|all-to-all|collective-permute)\(", text
+    )
+    assert all(np.prod(list(map(int, shape.split(",")))) <= 4 * 96 for shape in sent)
+    assert "all-reduce" in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "pipeline", "expected"),
+    [
+        ({}, {}, ["embed, blocks[0:4]", "blocks[4:7], final_norm+embed/tokens"]),
+        ({"vocab_size": 4000}, {}, ["embed, blocks[0:6]", "blocks[6:7], final_norm+embed/tokens"]),
+        (
+            {"vocab_size": 4000},
+            {"split": "parameters"},
+            ["embed, blocks[0:3]", "blocks[3:7], final_norm+embed/tokens"],
+        ),
+        (
+            {"layers": 8},
+            {"split": "uniform"},
+            ["embed, blocks[0:4]", "blocks[4:8], final_norm+embed/tokens"],
+        ),
+        ({}, {"layers": [8, 1]}, ["embed, blocks[0:7]", "final_norm+embed/tokens"]),
+    ],
+)
+def test_how_the_model_is_split(changes, pipeline, expected):
+    model = jzero.models.named("gpt2-tiny", **{"layers": 7} | changes)
+    engine = make_engine(model, pipeline={"stages": 2, **pipeline})
+    engine.init(shapes_of(model))
+    assert stages_of(engine) == expected
+
+
+def test_unlike_layers_are_split_by_their_arithmetic():
+    def convolve(name):
+        def fn(p, x, batch, key):
+            return jax.lax.conv(batch if x is None else x, p[name], (1, 1), "SAME")
+
+        return Segment(fn, name)
+
+    dense = Segment(lambda p, x, *_: jnp.sum(x.reshape(len(x), -1) @ p["dense"]), "dense")
+    params = normal(0, {"a": (8, 8, 3, 3), "b": (8, 8, 3, 3), "dense": (8 * 16 * 16, 4)})
+    engine = make_engine(Chain([convolve("a"), convolve("b"), dense]), SGD, pipeline={"stages": 2})
+    engine.lower(engine.init(params), np.zeros((4, 8, 16, 16), np.float32))
+    assert stages_of(engine) == ["a", "b, dense"]
+
+
+@pytest.mark.parametrize("mesh", [{}, {"tensor": 2}])
+def test_params_edit_and_apply_in_an_uneven_interleaved_pipeline(mesh):
+    pipeline = {"stages": 2, "schedule": "interleaved", "layers": [2, 3, 1, 1]}
+    rule = {"layers/w": P("tensor")}.get
+    engine = make_engine(MLP, SGD, pipeline=pipeline, mesh=mesh, tensor_rule=rule)
+    params, (batch,) = mlp_params(hidden=13, layers=5), regression_batches(steps=1)
+    state = engine.edit(engine.init(params), lambda p: jax.tree.map(lambda x: x[::-1], p))
+    flipped = jax.tree.map(lambda x: x[::-1], params)
+    chex.assert_trees_all_equal(engine.params(state), flipped)
+    assert_close(engine.evaluate(state, batch).loss, mlp_loss(flipped, batch, None))
+    applied = engine.apply(state, lambda p, b: b["x"] @ p["in"] @ p["layers"]["w"][3], batch)
+    assert_close(applied, batch["x"] @ flipped["in"] @ flipped["layers"]["w"][3])
+
+
+def test_rule_that_makes_xla_permute_inside_a_stage_is_refused_rather_than_hanging():
+    def layer(p, x, batch, key):
+        a, b, c = jnp.split(x @ p["w"], 3, axis=1)  # cuts across the devices' halves
+        return (a * b + c) @ p["v"]
+
+    chain = Chain(
+        [
+            Segment(lambda p, _, b, key: b),
+            Segment(layer, repeat=("w", "v")),
+            Segment(lambda p, x, *_: x.sum()),
+        ]
+    )
+    rule = {"w": P(None, "tensor"), "v": P("tensor")}.get
+    engine = make_engine(
+        chain, SGD, devices=4, micro=1, pipeline={"stages": 2}, mesh={"tensor": 2}, tensor_rule=rule
+    )
+    state = engine.init(normal(0, {"w": (3, 8, 24), "v": (3, 8, 8)}))
+    with pytest.raises(jzero.ConfigError, match="would hang"):
+        engine.step(state, np.ones((2, 8), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            {"pipeline": {"stages": 4}},
+            "stages=4 is more than the model's 3 layers. Use at most .*=3",
+        ),
+        ({"pipeline": {"stages": 2, "schedule": "interleaved"}}, "2 x 2 chunks each is more"),
+        ({"model": mlp_loss, "pipeline": {"stages": 2}}, "write the model as a jzero.Chain"),
+        ({"pipeline": {"stages": 3}}, "stages=3 does not divide the 8 devices. Use .*=4, or .*=2"),
+        (
+            {"pipeline": {"stages": 2}, "mesh": {"shard": 8}},
+            r"Use pipeline.stages=\d x mesh.shard=\d",
+        ),
+        ({"pipeline": {"stages": 2, "layers": [2, 2]}}, "adds up to 4, but the model has 5"),
+        ({"pipeline": {"stages": 2, "layers": [5]}}, "Give 2 numbers"),
+        ({"pipeline": {"schedule": "gpipe"}}, "no effect with pipeline.stages=1"),
+        (
+            {"pipeline": {"stages": 2}, "batch": {"size": 64, "micro": 2, "accumulation": 4}},
+            "x 4 devices = 32",
+        ),
+        ({"mesh": {"tensor": 2}}, "no parameter is split over it"),
+        ({"mesh": {"tensor": 2}, "tensor_rule": lambda path: P("model")}, "names only 'tensor'"),
+        ({"model": jzero.models.named("llama-tiny"), "mesh": {"tensor": 4}}, "Use one of 1, 2"),
+    ],
+)
+def test_impossible_layout_is_refused(arguments, message):
+    with pytest.raises(jzero.ConfigError, match=message):
+        make_engine(**{"model": MLP, "optimizer": SGD} | arguments).init(mlp_params())
