@@ -6,8 +6,6 @@ The contenders take turns, start from the same weights, and must reach the same 
 """
 
 import argparse
-import statistics
-import time
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +13,7 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from timing import compare
 
 import jzero
 
@@ -82,27 +81,7 @@ def main():
     params = jax.device_get(model.init(jax.random.key(0)))
     runs = {"hand-written": hand_written(params, devices)}
     runs |= {f"ZeRO-{stage}": with_jzero(model, params, devices, stage) for stage in args.stages}
-    seconds = {name: [] for name in runs}
-    warm_up = 2
-    for ids in np.random.default_rng(0).integers(VOCAB, size=(warm_up + args.rounds, ROWS, LENGTH)):
-        losses = []
-        for name, (step, state) in runs.items():
-            start = time.perf_counter()
-            state, metrics = jax.block_until_ready(step(state, {"input_ids": ids}))
-            seconds[name].append(time.perf_counter() - start)
-            runs[name] = step, state
-            losses.append(float(metrics["loss"]))
-        np.testing.assert_allclose(losses, losses[0], rtol=1e-4)
-
-    print(f"JAX {jax.__version__}, {len(devices)} x {devices[0].device_kind}, {args.rounds} rounds")
-    ratios = {}
-    for name, times in seconds.items():
-        each = np.divide(seconds["hand-written"], times)[warm_up:]
-        low, ratios[name], high = np.percentile(each, [25, 50, 75])
-        speed = ROWS * LENGTH / statistics.median(times[warm_up:])
-        print(
-            f"{name:13}{speed:7,.0f} tokens/s  x{ratios[name]:.2f}  quartiles {low:.2f}-{high:.2f}"
-        )
+    ratios = compare(runs, args.rounds, ROWS, LENGTH, VOCAB)
     if ratios.get("ZeRO-3", TARGET) < TARGET:
         raise SystemExit(f"ZeRO-3 is below {TARGET} times the hand-written step.")
 

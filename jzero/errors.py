@@ -19,7 +19,7 @@ class ConfigError(InputError):
 
 
 class DivergedError(JzeroError, FloatingPointError):
-    """Steps can only be skipped. `state` holds the last finite weights."""
+    """Steps can only be skipped. `state` is the state after the last one."""
 
     def __init__(self, message: str, state: Any = None) -> None:
         super().__init__(message)

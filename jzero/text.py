@@ -16,10 +16,15 @@ _BYTE_ORDER_MARKS = {
 }
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With ~ as the home folder. Unlike `Path.expanduser`, it leaves a name like "~book" alone."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: str | os.PathLike[str], error: type[InputError] = InputError) -> str:
     """The file's text with "\\n" line ends. It is UTF-8 unless a byte-order mark says otherwise."""
     try:
-        raw = Path(path).expanduser().read_bytes()
+        raw = expanded(path).read_bytes()
     except OSError as cause:
         raise error(f"Cannot read {path}: {cause.strerror}. Give the path of a file.") from cause
     marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark))

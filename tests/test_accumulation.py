@@ -127,7 +127,9 @@ def test_each_term_has_its_own_count():
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_count_may_depend_on_the_parameters(stages):
-    loss = jzero.Segment(lambda p, x, *_: jzero.Mean(jnp.sum(jax.nn.relu(x) ** 2), jnp.sum(x > 0)))
+    loss = jzero.Segment(
+        lambda p, x, *_: jzero.Mean(jnp.sum(jax.nn.relu(x) ** 2), jnp.sum(1 + jnp.cos(x) ** 2))
+    )
     chain, pipeline = jzero.Chain([*MLP.segments[:2], loss]), {"stages": stages}
     assert_law(chain, mlp_params(), optax.sgd(0.02), regression_batches(), 4, 2, pipeline=pipeline)
 

@@ -176,3 +176,10 @@ def test_every_setting_is_in_the_manual():
         for name, _, field in files.all_settings()
     ]
     assert [line for line in manual.splitlines() if re.match(r"\| `[a-z]", line)] == rows
+
+
+def test_flag_that_changes_a_choice_drops_the_files_settings_for_the_old_one():
+    with pytest.warns(jzero.JzeroWarning, match=r"schedule\.warmup_steps has no effect"):
+        assert files.load(TINY, overrides={"schedule.name": "constant"}).schedule.name == "constant"
+    with pytest.raises(ConfigError, match="has no effect"):
+        files.load(TINY, overrides={"schedule.name": "constant", "schedule.warmup_steps": "5"})

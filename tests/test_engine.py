@@ -1,5 +1,7 @@
 """The engine's methods, its randomness, and what it says to bad input."""
 
+import collections
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -169,6 +171,7 @@ def rows(count, **shapes):
         (rows(32, y=(16,)), r"'x': \(32, 5\), 'y': \(16,\).*first axis"),
         (rows(32, y=()), r"'y': \(\)"),
         ({"x": [1, 2]}, "not lists of numbers"),
+        ({"x": np.array(["a"] * 32)}, "'x' is of type <U1"),
         ({}, "tree of arrays"),
     ],
 )
@@ -187,6 +190,8 @@ def test_bad_batch_is_refused_before_compiling_and_the_state_survives(batch, mes
     [
         ({"model": "gpt2"}, "The model is a str"),
         ({"optimizer": optax.adam}, "Pass an optax transformation"),
+        ({"model": lambda params, batch: 0}, r"must take \(params, batch, key\)"),
+        ({"optimizer": optax.lbfgs()}, "pass linesearch=None"),
         ({"devices": 9}, "JAX has 8"),
         ({"frozen": {"inn": True}}, "does not match the parameters"),
         ({"frozen": "in"}, "tree of booleans"),
@@ -223,3 +228,25 @@ def test_settings_without_effect_get_a_warning():
         make_engine(mlp_loss, SGD, recompute="full")
     with pytest.warns(jzero.JzeroWarning, match="true of no parameter"):
         make_engine(MLP, SGD, frozen=lambda path: path == "embed").init(mlp_params())
+
+
+def test_caller_may_refill_its_buffer_as_soon_as_step_returns():
+    def slow(w, x, key):
+        spin = jax.lax.fori_loop(0, 10**6, lambda _, y: jnp.sin(y), jax.lax.stop_gradient(w))
+        return jnp.mean(x + 1e-9 * spin) + 0 * w
+
+    raw = np.zeros(1024 + 16, np.float32)
+    buffer = raw[-raw.ctypes.data % 64 // 4 :][:1024]  # aligned, so a CPU device can borrow it
+    engine = make_engine(slow, SGD, devices=2)
+    state, seen = engine.init(np.float32(1)), []
+    for value in range(1, 7):
+        buffer[:] = value
+        state, metrics = engine.step(state, buffer)
+        seen.append(metrics.loss)
+    assert np.array(seen).tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_any_mapping_serves_as_a_batch():
+    engine, (batch,) = make_engine(MLP, SGD), regression_batches(steps=1)
+    loss = engine.evaluate(engine.init(mlp_params()), collections.UserDict(batch)).loss
+    assert_close(loss, mlp_loss(mlp_params(), batch, None))

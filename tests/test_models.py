@@ -156,6 +156,13 @@ def test_bad_tokens_are_refused_before_compiling(batch, message, compiles):
     assert compiles == []
 
 
+def test_apply_refuses_tokens_beyond_the_vocabulary(loaded):
+    model, params = loaded
+    engine = make_engine(model)
+    with pytest.raises(jzero.InputError, match="outside the model's vocabulary"):
+        engine.apply(engine.init(params), model.logits, {"input_ids": IDS + 171})
+
+
 def test_misspelt_batch_key_gets_a_warning(loaded):
     with pytest.warns(jzero.JzeroWarning, match="Did you mean 'labels'"):
         loaded[0].check_batch({"input_ids": IDS, "label": IDS})

@@ -17,6 +17,7 @@ from reference import (
     mlp_loss,
     mlp_params,
     normal,
+    plain_loop,
     regression_batches,
     train,
 )
@@ -211,3 +212,32 @@ def test_users_lamb_on_a_stack_gets_a_warning_but_a_global_norm_does_not():
     clipped = optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-3))
     engine = make_engine(MLP, clipped)  # any warning of jzero's fails a test
     chex.assert_trees_all_equal(engine.params(engine.init(mlp_params())), mlp_params())
+
+
+def test_state_that_starts_as_an_integer_becomes_a_float():
+    def update(grads, average, params):
+        average = 0.9 * average + 0.1 * optax.tree.norm(grads)
+        return optax.tree.scale(-0.01 / (1 + average), grads), average
+
+    optimizer = optax.GradientTransformation(lambda _: 0, update)
+    assert_law(mlp_loss, mlp_params(), optimizer, regression_batches())
+
+
+def test_optimizer_that_declares_extra_arguments_but_takes_none():
+    sam = optax.contrib.sam(
+        optax.sgd(0.02), optax.chain(optax.contrib.normalize(), optax.sgd(0.01))
+    )
+    found = make_engine(mlp_loss, sam)
+    state, _ = train(found, mlp_params(), regression_batches())
+    plain = optax.GradientTransformation(*sam)
+    assert_close(
+        found.params(state), plain_loop(mlp_loss, mlp_params(), plain, regression_batches())[0]
+    )
+
+
+def test_muon_passes_over_an_empty_matrix():
+    config = jzero.Config(optimizer={"name": "muon"})
+    engine, params = jzero.initialize(every_leaf_loss, config=config), normal(0, [(0, 8), (3, 8)])
+    found = engine.params(train(engine, params, regression_batches(steps=1))[0])
+    assert found[0].shape == (0, 8)
+    assert np.all(found[1] != params[1])

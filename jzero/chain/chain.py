@@ -1,6 +1,7 @@
 """The description of a model as segments, and its meaning on one device."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,8 +56,8 @@ class Chain:
         """How the model splits its parameters over `size` devices, if it knows a way."""
         return None
 
-    def check_batch(self, batch: PyTree) -> None:
-        """Raises if the model cannot take `batch`. The engine calls it before each step."""
+    def check_batch(self, batch: PyTree, for_loss: bool = True) -> None:
+        """Raises if the model cannot take `batch`. One for `Engine.apply` may hold other things."""
 
     def __call__(self, params: PyTree, batch: PyTree, key: Key = None) -> Any:
         return run_plainly(bind(self, params), params, batch, key)
@@ -70,6 +71,13 @@ def as_chain(model: Any) -> Chain:
             f"The model is a {type(model).__name__}. Pass a built-in model, a jzero.Chain, or a "
             "function loss_fn(params, batch, key)."
         )
+    try:
+        inspect.signature(model).bind("params", "batch", "key")
+    except TypeError as cause:
+        raise InputError(
+            f"The loss function must take (params, batch, key), but: {cause}. "
+            "Add the key even if it goes unused."
+        ) from cause
     return Chain([Segment(lambda params, _, batch, key: model(params, batch, key), reads="")])
 
 

@@ -63,7 +63,7 @@ class Sum(_Loss):
 
 
 class Terms(NamedTuple):
-    """A loss in the engine's one form. Only `totals` is differentiated."""
+    """A loss in the engine's one form. `aux` is not differentiated."""
 
     totals: jax.Array  # f32[terms]
     counts: jax.Array  # f32[terms]
@@ -76,11 +76,11 @@ def as_terms(output: Any) -> Terms:
     means = _means(loss)
     totals = jnp.stack([_scalar(mean.total, "loss") for mean in means])
     counts = jnp.stack([_scalar(mean.count, "count") for mean in means])
-    return Terms(totals, *lax.stop_gradient((counts, aux)))
+    return Terms(totals, counts, lax.stop_gradient(_arrays(aux)))
 
 
 def weights_of(counts: jax.Array) -> jax.Array:
-    return jnp.where(counts == 0, 0, 1 / counts)
+    return (counts != 0) / jnp.where(counts == 0, 1, counts)
 
 
 def _means(loss: Any) -> tuple[Mean, ...]:
@@ -88,6 +88,15 @@ def _means(loss: Any) -> tuple[Mean, ...]:
         return loss.means
     # Micro-batches have equal rows, so a mean over rows counts once for each of them.
     return (loss if isinstance(loss, Mean) else Mean(loss, 1),)
+
+
+def _arrays(aux: PyTree) -> PyTree:
+    for leaf in jax.tree.leaves(aux):
+        if not (hasattr(leaf, "dtype") or isinstance(leaf, int | float)):
+            raise InputError(
+                f"aux holds {leaf!r:.60}. It is averaged, so return only numbers in it."
+            )
+    return aux
 
 
 def _scalar(value: Any, name: str) -> jax.Array:

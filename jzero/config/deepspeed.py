@@ -89,6 +89,7 @@ class _Reader:
         self.unread: Settings = {}
         for key, value in unread.items():
             block, dot, rest = key.partition(".")
+            value = 0 if value is None and key == "gradient_clipping" else value
             if value is not None:
                 self.unread[old_names.get(block, block) + dot + rest] = value
         self.base = base
@@ -229,9 +230,6 @@ class _Reader:
             values["interval"] = convert(values.get("interval", 0), int, "decay_step_size") or None
         if "peak" in values:
             self.settings["optimizer.lr"] = values.pop("peak")
-        if "min_ratio" in values:
-            peak = convert(self.settings.get("optimizer.lr", 1e-3), float, "optimizer.lr")
-            values["min_lr"] = peak * convert(values.pop("min_ratio"), float, "warmup_min_ratio")
         self.replace("schedule.", {"name": name, **values})
 
     def report_the_rest(self) -> None:

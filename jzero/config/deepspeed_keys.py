@@ -64,7 +64,7 @@ SCHEDULERS = {
         {
             **_WARMUP,
             "total_num_steps": "total_steps",
-            "warmup_min_ratio": "min_ratio",
+            "warmup_min_ratio": "first_ratio",
             "cos_min_ratio": "final_ratio",
         },
     ),

@@ -13,8 +13,8 @@ import ml_collections
 
 from jzero.config import deepspeed
 from jzero.config.schema import Config
-from jzero.config.section import Section, convert, field_types, is_section
-from jzero.errors import ConfigError, suggest
+from jzero.config.section import NoEffectError, Section, convert, field_types, is_section
+from jzero.errors import ConfigError, suggest, warn
 from jzero.text import read_text
 
 
@@ -34,7 +34,15 @@ def load(
         # Overrides go in first as well, so that they can fill an "auto".
         base = deepspeed.nest(settings | changes)
         settings = deepspeed.flatten(deepspeed.translate(deepspeed_file, base))
-    return Config.from_dict(deepspeed.nest(settings | changes))
+    while True:
+        try:
+            return Config.from_dict(deepspeed.nest(settings | changes))
+        except NoEffectError as error:
+            # A flag that picks another schedule, say, drops what the files said about the old one.
+            if error.name in changes or error.because not in changes:
+                raise
+            del settings[error.name]
+            warn(f"With {error.because}={changes[error.because]}, {error.name} has no effect.")
 
 
 def all_settings(section: type[Section] = Config) -> Iterator[tuple[str, Any, dataclasses.Field]]:

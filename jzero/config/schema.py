@@ -153,6 +153,8 @@ class Optimizer(Section):
         self._refuse_unused(common | _OPTIMIZER_USES[self.name], f"optimizer.name={self.name}")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ConfigError(f"optimizer.betas is {self.betas}. Each must be from 0 to under 1.")
+        if self.eps == 0:
+            raise ConfigError("optimizer.eps is 0, which turns a zero gradient into NaN. Use 1e-8.")
         if self.min_trust > self.max_trust:
             raise ConfigError(
                 f"optimizer.min_trust={self.min_trust} is above max_trust={self.max_trust}. "
@@ -167,7 +169,7 @@ _SCHEDULE_USES = {
     "constant": set(),
     "warmup": _WARMUP,
     "warmup_decay": _WARMUP | {"total_steps"},
-    "warmup_cosine": _WARMUP | {"total_steps", "final_ratio"},
+    "warmup_cosine": {"warmup_steps", "warmup_shape", "total_steps", "first_ratio", "final_ratio"},
     "one_cycle": {"min_lr", "rise_steps", "fall_steps", "rise_stairs", "fall_stairs"}
     | {"interval", "lr_decay", "cycle_beta1", "beta1_range", "beta1_growth"},
     "range_test": {"interval", "growth", "staircase"},
@@ -186,6 +188,7 @@ class Schedule(Section):
     warmup_steps: int = setting(1000, "Length of the warm-up. Under 2 counts as 2.", least=0)
     warmup_shape: Literal["log", "linear"] = setting("log", "How the warm-up rises.")
     total_steps: int | None = setting(None, "Where the decay ends. Default: steps.", least=1)
+    first_ratio: float = setting(0.0, "warmup_cosine starts at this share of the peak.", least=0)
     final_ratio: float = setting(1e-4, "warmup_cosine ends at this share of the peak.", least=0)
     rise_steps: int = setting(2000, "one_cycle: steps up.", least=1)
     fall_steps: int | None = setting(None, "one_cycle: steps down. Default: as up.", least=0)

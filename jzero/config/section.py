@@ -12,6 +12,14 @@ from typing import Any, ClassVar, Literal, Self
 from jzero.errors import ConfigError, suggest
 
 
+class NoEffectError(ConfigError):
+    """The setting `name` means nothing, because of the value of the setting `because`."""
+
+    def __init__(self, name: str, value: Any, reason: str) -> None:
+        super().__init__(f"{name}={value} has no effect with {reason}. Leave it out.")
+        self.name, self.because = name, reason.partition("=")[0]
+
+
 def setting(default: Any, doc: str, *, least: float | None = None) -> Any:
     """A field with its help text and, for a number, its lowest value."""
     return dataclasses.field(default=default, metadata={"doc": doc, "least": least})
@@ -40,9 +48,7 @@ class Section:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.name not in used and value != field.default:
-                raise ConfigError(
-                    f"{self.prefix}{field.name}={value} has no effect with {reason}. Leave it out."
-                )
+                raise NoEffectError(self.prefix + field.name, value, reason)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -99,7 +105,8 @@ def _convert_choice(value: Any, options: tuple[Any, ...], name: str) -> Any:
 
 def _convert_tuple(value: Any, options: tuple[Any, ...], name: str) -> tuple[Any, ...]:
     if isinstance(value, str):
-        parts = value.strip("()[] ").split(",")
+        is_wrapped = value[:1] + value[-1:] in ("()", "[]")
+        parts = (value[1:-1] if is_wrapped else value).split(",")
         value = [part.strip("'\" ") for part in parts if part.strip()]
     any_length = options[-1] is Ellipsis
     if not isinstance(value, list | tuple) or not (any_length or len(value) == len(options)):

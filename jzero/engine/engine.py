@@ -12,6 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jzero.chain.chain import Chain, as_chain
 from jzero.config import batch as batch_rules
 from jzero.config.schema import Batch, Config, Optimizer, Schedule
+from jzero.engine import batches
+from jzero.engine.hazards import refuse_permutes_within_a_stage
 from jzero.engine.program import Health, Program, Recipe
 from jzero.engine.state import State, best_copies, shapes_of, store, to_host
 from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, warn
@@ -111,6 +113,7 @@ class Engine:
         self._bound: Program | None = None
         self._health: Health | None = None
         self._evaluates_with_key = False
+        self._safe: set[Any] = set()  # the programs that are known not to hang
 
     @property
     def _program(self) -> Program:
@@ -148,9 +151,10 @@ class Engine:
         A last batch may have fewer rows than `batch.size`. If the loss or the gradient is not
         finite, the step is skipped; when steps can only be skipped, it raises `DivergedError`.
         """
-        micro = batch_rules.training_micro(self.config.batch, self._devices, self._rows(batch))
+        batch, rows = self._checked(batch)
+        micro = batch_rules.training_micro(self.config.batch, self._devices, rows)
         self._check_state(state)
-        state, metrics, health = self._program.step(state, self._place(batch), micro)
+        state, metrics, health = self._run(self._program.step, state, batch, micro)
         # Waiting for the step before this one keeps the device busy, and still tells whether
         # this one can be fatal. It also bounds the queue, which JAX 0.10's CPU backend needs.
         earlier, self._health = self._health, health
@@ -161,26 +165,24 @@ class Engine:
 
     def lower(self, state: State, batch: PyTree) -> jax.stages.Lowered:
         """The program of `step`, for its HLO or `.compile().memory_analysis()`. Shapes suffice."""
-        micro = batch_rules.training_micro(self.config.batch, self._devices, self._rows(batch))
+        batch, rows = self._checked(batch)
+        micro = batch_rules.training_micro(self.config.batch, self._devices, rows)
         self._check_state(state)
-        rows = self._program.rows
-        shapes = jax.eval_shape(lambda batch: batch, batch)
-        batch = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), shapes
-        )
+        batch = batches.shapes(batch, self._program.rows)
         return self._program.step.lower(state, batch, micro)
 
     def evaluate(self, state: State, batch: PyTree) -> Metrics:
         """`loss` and `aux` of a batch of any size that the devices divide. The key is None."""
-        micro = batch_rules.fitting_micro(self.config.batch, self._devices, self._rows(batch))
+        batch, rows = self._checked(batch)
+        micro = batch_rules.fitting_micro(self.config.batch, self._devices, rows)
         self._check_state(state)
-        args = (state, self._place(batch), micro)
+        args = (self._program.evaluate, state, batch, micro)
         try:
-            metrics = self._program.evaluate(*args, self._evaluates_with_key)
+            metrics = self._run(*args, self._evaluates_with_key)
         except (TypeError, ValueError, AttributeError) as error:
             if self._evaluates_with_key or isinstance(error, JzeroError):
                 raise
-            metrics = self._program.evaluate(*args, True)
+            metrics = self._run(*args, True)
             self._evaluates_with_key = True
             warn(
                 "The loss fails with key=None, so `evaluate` passes a key and dropout stays on. "
@@ -194,9 +196,11 @@ class Engine:
         It compiles once for each function object, so define `fn` outside your loop.
         """
         self._check_state(state)
-        splits = _count_rows(batch) % self._devices == 0
+        batch, rows = batches.checked(batch)
+        self._recipe.chain.check_batch(batch, for_loss=False)
+        splits = rows % self._devices == 0
         sharding = self._program.rows if splits else NamedSharding(self._mesh, PartitionSpec())
-        outputs = self._program.apply(state, fn, jax.device_put(batch, sharding))
+        outputs = self._program.apply(state, fn, batches.place(batch, sharding))
         return jax.block_until_ready(outputs)
 
     def params(self, state: State) -> PyTree:
@@ -224,13 +228,19 @@ class Engine:
         weights, master = program.store(edited)(state)
         return dataclasses.replace(state, weights=weights, master=master)
 
-    def _rows(self, batch: PyTree) -> int:
-        rows = _count_rows(batch)
+    def _checked(self, batch: PyTree) -> tuple[PyTree, int]:
+        batch, rows = batches.checked(batch)
         self._recipe.chain.check_batch(batch)
-        return rows
+        return batch, rows
 
-    def _place(self, batch: PyTree) -> PyTree:
-        return jax.device_put(batch, self._program.rows)
+    def _run(self, compiled: Any, state: State, batch: PyTree, *static: Any) -> Any:
+        batch = batches.place(batch, self._program.rows)
+        if self.config.pipeline.stages > 1 and self.config.mesh.tensor > 1:
+            signature = compiled, static, *(jax.typeof(leaf) for leaf in jax.tree.leaves(batch))
+            if signature not in self._safe:
+                refuse_permutes_within_a_stage(compiled.lower(state, batch, *static))
+                self._safe.add(signature)
+        return compiled(state, batch, *static)
 
     def _check_state(self, state: State) -> None:
         tilings = self._program.tilings
@@ -252,18 +262,6 @@ class Engine:
 
 def _unpadded_on_host(array: jax.Array, tiling: Any) -> Any:
     return tiling.unpad(to_host(array))
-
-
-def _count_rows(batch: PyTree) -> int:
-    leaves = zip(leaf_paths(batch), jax.tree.leaves(batch), strict=True)
-    shapes = {path: getattr(leaf, "shape", ()) for path, leaf in leaves}
-    rows: set[Any] = {shape[:1] for shape in shapes.values()}
-    if len(rows) != 1 or () in rows:
-        raise InputError(
-            f"The batch has the shapes {shapes!r:.300}. It must be a tree of arrays (not lists of "
-            "numbers) that all have the rows of the global batch as their first axis."
-        )
-    return rows.pop()[0]
 
 
 def _describe(shapes: PyTree) -> tuple[Any, dict[str, str]]:

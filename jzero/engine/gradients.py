@@ -54,9 +54,11 @@ class Passes:
         """The loss, and `scale` times its gradient, tiled like the optimizer state."""
         reduction = DenseReduction(self._exchange.tensors, self._exchange.home)
         # Starting from scale / count, rather than dividing at the end, keeps fp16 sums in range.
-        d_totals = scale * weights_of(self._counts())
+        totals, counts = self._ahead()
+        d_totals = scale * weights_of(counts)
+        d_terms = [d_totals, -d_totals * totals * weights_of(counts)]
         executor = GradientExecutor(
-            *self._arguments(schedule), reduction=reduction, d_totals=d_totals
+            *self._arguments(schedule), reduction=reduction, d_terms=d_terms
         )
         terms, sums = executor.run()
         return self._over_devices(terms), self._exchange.hand_back(reduction.finish(sums))
@@ -66,8 +68,11 @@ class Passes:
         table = make_table(schedule, partition.stages, partition.chunks, self._count)
         return self._links, partition, table, self._shards, self._batches, self._keys
 
-    def _counts(self) -> jax.Array:
-        """Each term's count over the global batch. It costs a forward pass if it needs weights."""
+    def _ahead(self) -> tuple[Any, jax.Array]:
+        """Each term's total and count over the global batch, before the backward pass needs them.
+
+        Counts from the batch alone cost next to nothing, and have no gradient that needs the totals.
+        """
 
         def counts_of(weights: Sequence[Any], batch: PyTree, key: Key) -> jax.Array:
             carry: Any = None
@@ -80,9 +85,9 @@ class Passes:
 
         shapes, items = [link.weight_shapes for link in self._links], (self._batches, self._keys)
         if reads_first_argument(local_counts, shapes, items):
-            return self.forward().counts
+            return self.forward()[:2]
         # The model is dead code here, so any weights will do.
-        return lax.psum(local_counts(jax.tree.map(jnp.zeros_like, shapes), items), DATA)
+        return 0, lax.psum(local_counts(jax.tree.map(jnp.zeros_like, shapes), items), DATA)
 
     def _over_devices(self, terms: Terms) -> Terms:
         """Sums the terms and averages `aux`. Only the last stage has any."""

@@ -49,12 +49,14 @@ class ShardedOptimizer:
             }
 
         master = shapes(dict.fromkeys(trained, FP32))
+        scalar = jax.ShapeDtypeStruct((), FP32)
         state = jax.eval_shape(optimizer.init, self._as_tree(master))
         self.state_tree: Any = jax.tree.structure(state)
-        # Without weak types, which would differ between the first step and the second.
-        moments = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(state)]
+        # The types that `update` gives, as `init` may start a float from the integer 0.
+        params = self._as_tree(master)
+        _, later = jax.eval_shape(self._step_optimizer, params, state, params, scalar)
+        moments = list(map(_settled, jax.tree.leaves(state), self.state_tree.flatten_up_to(later)))
         copies = shapes({i: t.dtype for i, t in trained.items() if t.has_master})
-        scalar = jax.ShapeDtypeStruct((), FP32)
         grads = shapes({i: t.grad_dtype for i, t in trained.items()})
         args = (_Arrays(master, copies, tuple(moments)), grads, scalar, scalar)
 
@@ -74,6 +76,19 @@ class ShardedOptimizer:
     def _as_tree(self, arrays: dict[int, Any]) -> PyTree:
         return self.layout.trainable_tree(map(arrays.get, range(len(self.layout.tensors))))
 
+    def _step_optimizer(self, grads: PyTree, state: PyTree, params: PyTree, loss: Any) -> Any:
+        try:
+            return self._optimizer.update(grads, state, params, value=loss)
+        except TypeError as cause:
+            if "unexpected keyword argument 'value'" in str(cause):
+                return self._optimizer.update(grads, state, params)
+            if "keyword-only argument" in str(cause):
+                raise InputError(
+                    f"The optimizer wants more than the gradient and the loss: {cause}. It cannot "
+                    "evaluate the model again. For optax.lbfgs, pass linesearch=None."
+                ) from cause
+            raise
+
     def _update_plainly(
         self, old: _Arrays, grads: Gradients, loss: jax.Array, scale: jax.Array
     ) -> tuple[_Arrays, Report]:
@@ -83,15 +98,10 @@ class ShardedOptimizer:
         if self._clip_norm:
             grads = optax.tree.scale(jnp.minimum(1, self._clip_norm / (norm + 1e-6)), grads)
         params, state = self._as_tree(old.master), self.state_tree.unflatten(old.moments)
-        updates, state = self._optimizer.update(self._as_tree(grads), state, params, value=loss)
+        updates, state = self._step_optimizer(self._as_tree(grads), state, params, loss)
         finite = jnp.isfinite(norm) & jnp.isfinite(loss)
 
         def unless_skipped(after: Any, before: jax.Array) -> jax.Array:
-            if jnp.shape(after) != before.shape:
-                raise InputError(
-                    f"The optimizer turns an array of shape {before.shape} into "
-                    f"{jnp.shape(after)}. Its `init` must give the shapes that `update` returns."
-                )
             return jnp.where(finite, after, before).astype(before.dtype)
 
         stepped = jax.tree.leaves(optax.apply_updates(params, updates))
@@ -147,3 +157,12 @@ class ShardedOptimizer:
         best = best_copies(state)
         copies = {i: state.weights[i] for i, t in self._trained.items() if t.has_master}
         return _Arrays({i: best[i] for i in self._trained}, copies, state.moments)
+
+
+def _settled(first: Any, later: Any) -> jax.ShapeDtypeStruct:
+    if first.shape != later.shape:
+        raise InputError(
+            f"The optimizer turns an array of shape {first.shape} into {later.shape}. "
+            "Its `init` must give the shapes that `update` returns."
+        )
+    return jax.ShapeDtypeStruct(later.shape, later.dtype)

@@ -101,8 +101,11 @@ class Decoder(Chain, abc.ABC):
 
         return rule
 
-    def check_batch(self, batch: PyTree) -> None:
-        tokens.check(batch, self.vocab_size, self.max_length)
+    def check_batch(self, batch: PyTree, for_loss: bool = True) -> None:
+        if for_loss:
+            tokens.check(batch, self.vocab_size, self.max_length)
+        elif isinstance(batch, dict) and "input_ids" in batch:
+            tokens.check_range("input_ids", batch["input_ids"], self.vocab_size)
 
     @functools.partial(jax.jit, static_argnums=0)
     def init(self, key: jax.Array) -> PyTree:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from jzero.errors import InputError
-from jzero.text import read_text
+from jzero.text import expanded, read_text
 
 Source = str | os.PathLike[str]
 
 
 def find(source: Source, filename: str) -> Path | None:
     """The local path of one of the model's files, or None if it has no such file."""
-    folder = Path(source).expanduser()
+    folder = expanded(source)
     if folder.is_dir():
         return folder / filename if (folder / filename).is_file() else None
     if isinstance(source, os.PathLike) or source.startswith((".", "/", "~")) or folder.exists():

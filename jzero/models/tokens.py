@@ -64,7 +64,7 @@ def check(batch: Any, vocab_size: int, max_length: int) -> None:
         raise InputError(_too_long("Rows", shape[1], max_length))
     for key in ("input_ids", "labels"):
         if key in arrays:
-            _check_tokens(key, arrays[key], vocab_size)
+            check_range(key, arrays[key], vocab_size)
     if shape[1] > max_length and _is_at_hand(arrays["segment_ids"]):
         segments = np.asarray(arrays["segment_ids"])
         edges = np.pad(segments[:, 1:] != segments[:, :-1], ((0, 0), (1, 1)), constant_values=True)
@@ -82,7 +82,7 @@ def _is_at_hand(array: Any) -> bool:
     return isinstance(array, np.ndarray)
 
 
-def _check_tokens(key: str, tokens: Any, vocab_size: int) -> None:
+def check_range(key: str, tokens: Any, vocab_size: int) -> None:
     if not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise InputError(f"{key} has the type {tokens.dtype}. Pass integers.")
     if not _is_at_hand(tokens):
@@ -90,8 +90,8 @@ def _check_tokens(key: str, tokens: Any, vocab_size: int) -> None:
     tokens = np.asarray(tokens).astype(np.int64)
     wrong = ((tokens < 0) | (tokens >= vocab_size)) & ((key != "labels") | (tokens != IGNORED))
     if wrong.any():
-        row, column = np.argwhere(wrong)[0]
+        place = np.argwhere(wrong)[0].tolist()
         raise InputError(
-            f"{key}[{row}, {column}] is {tokens[row, column]}, outside the model's vocabulary of "
+            f"{key}{place} is {tokens[*place]}, outside the model's vocabulary of "
             f"{vocab_size} tokens. Use the model's own tokenizer, or a larger vocab_size."
         )

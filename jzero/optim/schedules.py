@@ -64,7 +64,8 @@ def _warmed_up(schedule: Schedule, peak: float, total: int, count: jax.Array) ->
     share = (
         step / warmup if schedule.warmup_shape == "linear" else jnp.log1p(step) / math.log(warmup)
     )
-    rising, remaining = _between(schedule.min_lr, peak, share), max(total - warmup, 1)
+    foot = schedule.min_lr + schedule.first_ratio * peak  # a schedule has one or the other
+    rising, remaining = _between(foot, peak, share), max(total - warmup, 1)
     if schedule.name == "warmup":
         return jnp.where(step < warmup, rising, peak)
     if schedule.name == "warmup_decay":

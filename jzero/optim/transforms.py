@@ -58,7 +58,7 @@ def orthogonalize(stacked: PyTree) -> optax.GradientTransformation:
     """Muon's step on each matrix. The last axis is the output, as in Flax."""
 
     def one(is_stack: bool, update: Any) -> Any:
-        if isinstance(update, optax.MaskedNode):
+        if isinstance(update, optax.MaskedNode) or update.size == 0:
             return update
         # Mapping, unlike batching, tells the engine that it may deal the layers out to devices.
         return lax.map(_newton_schulz, update) if is_stack else _newton_schulz(update)

@@ -16,7 +16,7 @@ from jzero.layout.mesh import PIPE
 from jzero.layout.tiling import Tiling, pad_axes, trim_axes
 from jzero.pipeline.partition import Partition
 from jzero.pipeline.sharing import share_buffers
-from jzero.zero import tensor_axis
+from jzero.zero import collectives, tensor_axis
 from jzero.zero.reduction import Gradients
 
 
@@ -55,7 +55,8 @@ class Exchange:
         """Each gradient tiled like its optimizer state, summed over the stages that read it."""
         done = {leaf: total for leaf, total in sums.items() if leaf not in self._homes}
         for home in (leaf for leaf in sums if leaf in self._homes):
-            total, tiling = sums[home], self._at_rest[home].optimizer
+            total = collectives.narrow(sums[home], self.tensors[home].optimizer)
+            tiling = self._at_rest[home].optimizer
             if PIPE in tiling.over:
                 total = (
                     total

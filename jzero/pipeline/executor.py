@@ -3,9 +3,9 @@
 `jax.grad` over the whole model would hold every full gradient, and let XLA gather every layer at
 once. These loops gather one layer's weights when it runs, and reduce its gradient right after.
 
-Each segment is a loop over as many of its layers as the chunk has, so a stage does no arithmetic
-for a segment that it lacks or in an idle tick. Collectives over `shard` may stand in those loops,
-since a stage's devices go round together. The permutes over `pipe` must stand outside them.
+Each segment runs as many of its layers as the chunk has, so a stage does no arithmetic
+for a segment that it lacks or in an idle tick. Collectives over `shard` may stand in there,
+since a stage's devices go round together. The permutes over `pipe` must stand outside.
 """
 
 import dataclasses
@@ -26,6 +26,8 @@ from jzero.pipeline.partition import Partition
 from jzero.pipeline.schedules import Pass, Table
 from jzero.zero.reduction import DenseReduction, Gradients
 from jzero.zero.segments import Layer, ShardedLink, Shards, carry_shapes
+
+STAGE_SCOPE = "stage"  # names, in the program, the work that differs between stages
 
 
 class _Job(NamedTuple):
@@ -106,7 +108,8 @@ class Executor:
             return work(0, loop), None
         # As one operation, so that no permute makes the stages meet halfway through a tick.
         is_busy = jnp.concatenate([row[:, 0] for row in own.values()]).max() >= 0
-        loop = lax.fori_loop(0, is_busy.astype(jnp.int32), work, loop)
+        with jax.named_scope(STAGE_SCOPE):
+            loop = lax.fori_loop(0, is_busy.astype(jnp.int32), work, loop)
         # Only an interleaved model goes on from the last stage to the first.
         senders = range(stages if self._table.chunks > stages else stages - 1)
         down = [(stage, (stage + 1) % stages) for stage in senders]
@@ -143,8 +146,11 @@ class Executor:
                 index = count - 1 - step if reverse else step
                 return body(link, job, shards, Layer(index, first + index, row + index), loop)
 
-            if link.layers or self._table.stages > 1:
+            if link.layers:
                 return lax.fori_loop(0, count, one_layer, loop)
+            if self._table.stages > 1:
+                # Not a loop of 0 or 1 rounds: XLA would hoist the arithmetic out to every stage.
+                return lax.cond(count > 0, lambda: one_layer(0, loop), lambda: loop)
             loop, shards = self._in_order(link, loop, reverse)
             return one_layer(0, loop)
 
@@ -184,15 +190,15 @@ class Executor:
 
 
 class GradientExecutor(Executor):
-    """Also runs the backward passes, from the gradient `d_totals` of the loss terms' totals.
+    """Also runs the backward passes, from the gradients `d_terms` of the totals and the counts.
 
     The last segment runs forward and backward in one go, in the backward pass. So a slot holds
     only its input, and not something the size of the vocabulary.
     """
 
-    def __init__(self, *args: Any, reduction: DenseReduction, d_totals: jax.Array) -> None:
+    def __init__(self, *args: Any, reduction: DenseReduction, d_terms: Arrays) -> None:
         super().__init__(*args)
-        self._reduction, self._d_totals = reduction, d_totals
+        self._reduction, self._d_terms = reduction, d_terms
         self._pullbacks: list[Pullback] = [
             link.pullback(carry, *self._item)
             for link, carry in zip(self._links, self._inputs, strict=True)
@@ -252,8 +258,8 @@ class GradientExecutor(Executor):
             carry = jax.tree.unflatten(jax.tree.structure(self._inputs[-1]), saved)
             terms, saved = pullback.forward(weights, carry, job.batch, link.key(job.key, layer))
             loop = self._pass_on(link, terms, loop)
-            unused = filter(is_float, jax.tree.leaves((terms.counts, terms.aux)))
-            d_output = [self._d_totals, *map(jnp.zeros_like, unused)]
+            unused = filter(is_float, jax.tree.leaves(terms.aux))
+            d_output = [*self._d_terms, *map(jnp.zeros_like, unused)]
         else:
             d_output = self._d_carries.get(loop.d_carries, position + 1)
         if self._splits and not link.is_last:

@@ -99,6 +99,22 @@ def own_part(whole: jax.Array, tiling: Tiling) -> jax.Array:
     )
 
 
+def narrow(array: jax.Array, tiling: Tiling) -> jax.Array:
+    """A shard, from itself or from the whole array in which `put_own_part` left it."""
+    is_whole = (
+        tiling.axis is not None and array.shape[tiling.axis] != tiling.local_shape[tiling.axis]
+    )
+    return own_part(array, tiling) if is_whole else array
+
+
+def put_own_part(stack: jax.Array, part: jax.Array, tiling: Tiling, row: jax.Array) -> jax.Array:
+    """Writes one layer's shard in place, to a stack of shards or to its part of a whole stack."""
+    corner: list[Any] = [row] + [0] * (stack.ndim - 1)
+    if tiling.axis is not None and stack.shape[tiling.axis] != part.shape[tiling.axis]:
+        corner[tiling.axis] = lax.axis_index(tiling.over) * part.shape[tiling.axis]
+    return lax.dynamic_update_slice(stack, part, [jnp.int32(index) for index in corner])
+
+
 def fill_padding(shard: jax.Array, tiling: Tiling, row: Any, fill: Any) -> jax.Array:
     """`shard` is one `row` of a stack, or the whole shard for None."""
     if tiling.by_stage and tiling.layer_table.min() < 0:

@@ -45,7 +45,10 @@ class DenseReduction:
         return sums
 
     def finish(self, sums: Gradients) -> Gradients:
-        """The sums over all devices of the stage, tiled like the optimizer state."""
+        """The sums over all devices of the stage, tiled like the optimizer state.
+
+        At stage 1 a stack's shard stays inside the whole array: read it with `collectives.narrow`.
+        """
         by_depth: dict[int | None, Gradients] = {}
         for leaf, total in sums.items():
             tiling = self.tensors[leaf].gradient
@@ -75,21 +78,21 @@ class DenseReduction:
     def _finish_by_layer(self, sums: Gradients, layers: int) -> Gradients:
         """Reducing a whole stack at once would cost a temporary of its full size."""
         tilings = {leaf: self.tensors[leaf].optimizer for leaf in sums}
-        scattered = {
-            leaf: total
-            for leaf, total in sums.items()
-            if tilings[leaf] != self.tensors[leaf].gradient
+        # A padded shard may not fit into its part of the whole sum.
+        apart = {
+            i: g
+            for i, g in sums.items()
+            if tilings[i].padding and not self.tensors[i].gradient.over
         }
 
-        def one_layer(layer: jax.Array, done: Gradients) -> Gradients:
-            own = {i: lax.dynamic_index_in_dim(x, layer) for i, x in (done | scattered).items()}
+        def one_layer(row: jax.Array, done: Gradients) -> Gradients:
+            own = {leaf: lax.dynamic_index_in_dim(x, row) for leaf, x in (done | apart).items()}
             return {
-                leaf: lax.dynamic_update_index_in_dim(done[leaf], reduced, layer, 0)
+                leaf: collectives.put_own_part(done[leaf], reduced, tilings[leaf], row)
                 for leaf, reduced in self._finish(own).items()
             }
 
-        # A sum that stays whole is overwritten in place.
-        shards = {i: _zeros(tilings[i], x.dtype) for i, x in scattered.items()}
+        shards = {leaf: _zeros(tilings[leaf], total.dtype) for leaf, total in apart.items()}
         return lax.fori_loop(0, layers, one_layer, sums | shards)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jzero.chain.chain import Key, Link
@@ -29,14 +30,18 @@ class ShardedLink:
         self._link, self._tensors = link, tensors
         self.position, self.layers, self.is_last = link.position, link.layers, link.is_last
         self.trained = [leaf for leaf in link.leaves if tensors[leaf].trainable]
-        self.weight_shapes = [
-            jax.ShapeDtypeStruct(tensors[i].parameter.shape[i in link.stacked :], tensors[i].dtype)
-            for i in link.leaves
-        ]
         self.apply = jax.jit(self._apply)  # so that all passes share one trace of the user's code
         if link.is_last and (link.position > 0 or recompute == "full"):
             recompute = "none"  # its backward pass comes next, so little would be gained
         self._differentiable = recomputing(self.apply, recompute, in_loop=bool(link.layers))
+
+    @property
+    def weight_shapes(self) -> list[Any]:
+        """Of one layer. They are traced, to carry the mesh as real weights do and hit jit's cache."""
+        tensors = [(self._tensors[leaf], leaf in self._link.stacked) for leaf in self._link.leaves]
+        return jax.eval_shape(
+            lambda: [jnp.zeros(t.parameter.shape[skip:], t.dtype) for t, skip in tensors]
+        )
 
     def _apply(self, weights: Arrays, carry: PyTree, batch: PyTree, key: Key) -> PyTree:
         # As in Megatron, the carry is whole on each device of `tensor`, and so is its gradient.

@@ -75,6 +75,7 @@ class Update:
     def whole(self, value: Value) -> jax.Array:
         """`value` in its true shape, on every device."""
         shard, tiling = self._stored.get(value) or (self._shard(value), self._flow.tiling(value))
+        shard = collectives.narrow(shard, tiling)
         return collectives.gather_layers(collectives.gather(shard, tiling), tiling)
 
     def write(self, writes: Sequence[Write]) -> list[jax.Array]:
@@ -117,7 +118,7 @@ class Update:
             else:
                 if layer is not None:
                     array = read[value] if value in read else lax.dynamic_index_in_dim(array, layer)
-                array = _retile(array, own, tiling)
+                array = _retile(collectives.narrow(array, own), own, tiling)
         elif (op := self._sliced[value]).name == "broadcast_in_dim":
             axes, source = op.params["broadcast_dimensions"], self._stored[op.inputs[0]][0]
             source = lax.expand_dims(source, [a for a in range(len(value.shape)) if a not in axes])
