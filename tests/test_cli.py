@@ -84,7 +84,12 @@ def test_progress_bar_on_a_terminal_and_the_same_losses_on_other_layouts(tmp_pat
     assert re.search(rb"\r[^\r\n]+ 6/6  loss", shown)
 
     (tmp_path / "ds.json").write_text('{"train_batch_size": 24, "gradient_accumulation_steps": 3}')
-    other = [f"--deepspeed={tmp_path / 'ds.json'}", "--config.zero.stage", "1"]
+    other = [
+        f"--deepspeed={tmp_path / 'ds.json'}",
+        "--config.zero.stage",
+        "1",
+        "--config.pipeline.stages=2",
+    ]
     assert main(["train", TINY, *SHORT, book, f"--workdir={tmp_path / 'b'}", *other]) == 0
     losses = [[row["loss"] for row in metrics_in(tmp_path / name)] for name in "ab"]
     np.testing.assert_allclose(*losses, rtol=1e-5)
@@ -132,6 +137,8 @@ def test_diverged_fine_tune_reports_each_skip_and_stops(tmp_path, book, capsys):
         ("--config.data.path=nowhere.txt", "Cannot read nowhere.txt: No such file"),
         ("--config.data.path=empty.txt", "empty.txt is empty"),
         ("--config.data.path=short.txt", "has 5 tokens, too few for one row of data.length=64"),
+        ("--config.data.path=~book.txt", "Cannot read ~book.txt"),
+        ("--config.pipeline.stages=4", "more than the model's 2 layers"),
         ("--config.data.path=.", "Is a directory"),
         ("--config.data.tokenizer=.", "has no tokenizer.json"),
         ("--config.data.tokenizer=broken.json", "not a Hugging Face tokenizer"),

@@ -320,3 +320,22 @@ def test_rule_that_makes_xla_permute_inside_a_stage_is_refused_rather_than_hangi
 def test_impossible_layout_is_refused(arguments, message):
     with pytest.raises(jzero.ConfigError, match=message):
         make_engine(**{"model": MLP, "optimizer": SGD} | arguments).init(mlp_params())
+
+
+def test_checkpoint_moves_between_a_pipeline_and_other_layouts(tmp_path):
+    params, batches = mlp_params(hidden=13, layers=5), regression_batches(rows=24, steps=3)
+    adam, rule = optax.adam(1e-2, eps=1e-3), {"layers/w": P("tensor")}.get
+    pipeline = {"stages": 2, "schedule": "interleaved"}
+    engines = [
+        make_engine(MLP, adam),
+        make_engine(MLP, adam, 1, micro=3, pipeline=pipeline, mesh={"tensor": 2}, tensor_rule=rule),
+        make_engine(MLP, adam, 2, devices=3),
+    ]
+    state, _ = train(engines[0], params, batches[:1])
+    for old, new, batch in zip(engines, engines[1:], batches[1:], strict=False):
+        jzero.save(tmp_path, old, state)
+        saved = old.params(state), old.optimizer_state(state)
+        state = jzero.restore(tmp_path, new, params)
+        chex.assert_trees_all_equal((new.params(state), new.optimizer_state(state)), saved)
+        state, _ = new.step(state, batch)
+    assert_close(engines[-1].params(state), plain_loop(mlp_loss, params, adam, batches)[0])

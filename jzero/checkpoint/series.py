@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jzero.checkpoint import files
 from jzero.errors import InputError, JzeroError
+from jzero.text import expanded
 
 IN_WORKDIR = "checkpoints"
 _PARTIAL, _REPLACED = ".partial", ".replaced"
@@ -22,7 +23,7 @@ def by_step(folder: Path) -> dict[int, Path]:
 
 def find(source: str | os.PathLike[str]) -> Path:
     """The checkpoint that a user means: this one, or the newest of a series or a work directory."""
-    folder = Path(source).expanduser()
+    folder = expanded(source)
     if found := by_step(folder) or by_step(folder / IN_WORKDIR):
         return found[max(found)]
     if _is_checkpoint(folder):

@@ -25,6 +25,7 @@ from jzero.errors import InputError, warn
 from jzero.models import GPT2, Llama, hf_formats
 from jzero.optim.loss_scale import LossScaler, ScaleState
 from jzero.paths import PyTree, leaf_paths
+from jzero.text import expanded
 
 Folder = str | os.PathLike[str]
 # The saved loss scale means nothing once one of these has changed.
@@ -36,7 +37,7 @@ def save(folder: Folder, engine: Engine, state: State) -> Path:
 
     A checkpoint of the same step is replaced, and those of other steps stay.
     """
-    folder = Path(folder).expanduser()
+    folder = expanded(folder)
     taken = snapshot(engine, state)
     if (newest := max(series.by_step(folder), default=0)) > taken.step:
         warn(
@@ -100,7 +101,7 @@ def _inside(engine: Engine, state: State | None = None) -> tuple[Program, GPT2 |
     """The engine's program, and its model if that is built in. Checks that `state` is its own."""
     if state is not None:
         engine._check_state(state)
-    model = engine._chain
+    model = engine._recipe.chain
     return engine._program, model if isinstance(model, GPT2 | Llama) else None
 
 

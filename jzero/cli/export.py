@@ -2,13 +2,13 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from jzero.checkpoint import series
 from jzero.checkpoint.export import export
 from jzero.checkpoint.files import Stored
 from jzero.errors import ConfigError
+from jzero.text import expanded
 
 
 def add_command(commands: Any) -> None:
@@ -26,7 +26,7 @@ def add_command(commands: Any) -> None:
 def run(args: argparse.Namespace, rest: Sequence[str]) -> int:
     if rest:
         raise ConfigError(f"{rest[0]!r} is unexpected. Use: jzero export CHECKPOINT FOLDER")
-    stored, folder = Stored(series.find(args.checkpoint)), Path(args.folder).expanduser()
+    stored, folder = Stored(series.find(args.checkpoint)), expanded(args.folder)
     export(stored, folder)
     print(f"Exported {stored.folder} to {folder}")
     return 0

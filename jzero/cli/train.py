@@ -2,13 +2,13 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from jzero.config import files
 from jzero.errors import ConfigError, suggest
+from jzero.text import expanded
 from jzero.training.loop import train
 
 _RUN_AGAIN = 75  # EX_TEMPFAIL. Unlike 143, it tells a scheduler that the run has saved.
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace, rest: Sequence[str]) -> int:
             raise ConfigError(f"--cpu_devices is {args.cpu_devices}. Set it to 1 or more.")
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", args.cpu_devices)
-    return 0 if train(config, Path(args.workdir).expanduser()) else _RUN_AGAIN
+    return 0 if train(config, expanded(args.workdir)) else _RUN_AGAIN
 
 
 def _overrides(arguments: Sequence[str]) -> dict[str, str]:

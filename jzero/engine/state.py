@@ -118,5 +118,5 @@ def to_host(array: Any) -> Any:
     whole = np.empty(array.shape, array.dtype)
     for shard in array.addressable_shards:
         if shard.replica_id == 0:
-            whole[shard.index] = shard.data
+            whole[shard.index] = np.asarray(shard.data)
     return whole

@@ -31,10 +31,6 @@ class Tiling:
     tensor_axis: int | None = None
     tensor_size: int = 1
 
-    @classmethod
-    def split(cls, shape: tuple[int, ...], stacked: bool, shards: int) -> "Tiling":
-        return cls(shape, stacked).cut({"shard": shards})
-
     def cut(self, mesh_axes: Mapping[str, int]) -> "Tiling":
         """Splits the axis that needs the least padding, and of those the outermost."""
         over = {name: size for name, size in mesh_axes.items() if size > 1}

@@ -15,7 +15,7 @@ from jzero.errors import InputError, warn
 from jzero.models import hf_formats, hub
 from jzero.models.decoder import Decoder
 from jzero.paths import PyTree, is_under, leaf_paths
-from jzero.text import read_text
+from jzero.text import expanded, read_text
 
 _WEIGHTS = "model.safetensors"
 # Constants that older releases of transformers saved, and the second copy of a tied head.
@@ -70,7 +70,7 @@ def save_pretrained(
         name: np.ascontiguousarray(form.rearrange(model, path, tensor, False))
         for path, name, tensor in _tensors(form, params)
     }
-    folder = Path(folder).expanduser()
+    folder = expanded(folder)
     with _writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         safetensors.numpy.save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})

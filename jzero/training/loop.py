@@ -17,6 +17,7 @@ from jzero.engine.engine import Engine, Metrics, initialize
 from jzero.engine.state import State
 from jzero.errors import ConfigError, warn
 from jzero.layout.layout import format_bytes
+from jzero.layout.mesh import data_devices, make_mesh
 from jzero.models import tokens
 from jzero.training import guards, inputs, logs, resume
 from jzero.training.saver import Saver
@@ -30,7 +31,7 @@ def train(config: Config, workdir: Path) -> bool:
         raise ConfigError("The length of the run is missing. Set steps, as in --config.steps=100.")
     given, params = inputs.load(config)
     engine = initialize(given.model, config=config)
-    size = batch_rules.resolve(config.batch, jax.device_count()).size
+    size = batch_rules.resolve(config.batch, data_devices(make_mesh(None, config))).size
     assert size is not None
     folder, corpus = workdir / series.IN_WORKDIR, given.corpus
 
