@@ -1,4 +1,4 @@
-"""Tokens/s of a 2-stage pipeline with 16 micro-batches, against data parallelism on the same 2 devices.
+"""Tokens/s of a 2-stage pipeline with 16 micro-batches, against data parallelism on 2 devices.
 
 python benchmarks/pipeline.py [--rounds 10]
 """

@@ -117,7 +117,7 @@ MESHES = [
 @pytest.mark.filterwarnings("ignore:The optimizer treats")
 @pytest.mark.parametrize("case", range(32))
 def test_law_on_a_mesh(case):
-    """Each schedule meets each ZeRO stage twice. Optimizers and meshes go round; the rest is drawn."""
+    """Each schedule meets each ZeRO stage twice. Optimizers and meshes take turns."""
     draw = random.Random(case)
     stages, replicas, shard, tensor = MESHES[case % len(MESHES)]
     pipeline = {"stages": stages, "split": draw.choice(["cost", "parameters", "uniform"])}

@@ -141,7 +141,7 @@ def test_split_backward_pass_repeats_no_matmul():
 
 
 def collectives_in(jaxpr, in_ticks=False):
-    """(name, axes, whether it is in the loop over ticks) for each collective on more than a scalar."""
+    """(name, axes, whether it is in the loop over ticks) for each collective on an array."""
     for eqn in jaxpr.eqns:
         if eqn.primitive.name in ("all_gather", "reduce_scatter", "psum", "all_to_all"):
             axes = np.atleast_1d(eqn.params.get("axis_name", eqn.params.get("axes"))).tolist()

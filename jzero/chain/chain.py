@@ -169,7 +169,7 @@ class Link:
     def each_layer(
         self, body: Callable[[PyTree, jax.Array | None], PyTree], carry: PyTree
     ) -> PyTree:
-        """Repeats `carry = body(carry, layer)`. A segment that does not repeat has the layer None."""
+        """Repeats `carry = body(carry, layer)`. Without a stack, the one layer is None."""
         if self.layers is None:
             return body(carry, None)
         return lax.fori_loop(0, self.layers, lambda layer, carry: body(carry, layer), carry)

@@ -20,8 +20,9 @@ def checked(batch: PyTree) -> tuple[PyTree, int]:
     for path, leaf in leaves.items():
         is_array = isinstance(leaf, _ARRAYS)
         if not is_array or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUMm"):
+            kind = leaf.dtype if is_array else type(leaf).__name__
             raise InputError(
-                f"The batch's {path!r} is of type {leaf.dtype if is_array else type(leaf).__name__}. "
+                f"The batch's {path!r} is of type {kind}. "
                 "Pass a tree of NumPy or JAX arrays of numbers, not lists of numbers."
             )
     sizes = {path: leaf.shape for path, leaf in leaves.items()}

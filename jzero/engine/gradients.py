@@ -1,6 +1,5 @@
 """The loss and its gradient over the whole mesh, from one device's shards and rows."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,8 +42,7 @@ class Passes:
         self._shards = self._exchange.fetch(weights)
         # A micro-batch's key comes from its place in the global batch.
         places = lax.axis_index(DATA) * self._count + jnp.arange(self._count)
-        fold = functools.partial(jax.random.fold_in, key)
-        self._keys = None if key is None else jax.vmap(fold)(places)
+        self._keys = None if key is None else jax.vmap(jax.random.fold_in, (None, 0))(key, places)
 
     def forward(self) -> Terms:
         terms, _ = Executor(*self._arguments("forward")).run()
@@ -71,7 +69,7 @@ class Passes:
     def _ahead(self) -> tuple[Any, jax.Array]:
         """Each term's total and count over the global batch, before the backward pass needs them.
 
-        Counts from the batch alone cost next to nothing, and have no gradient that needs the totals.
+        Counts from the batch alone are nearly free, and need no totals, having no gradient.
         """
 
         def counts_of(weights: Sequence[Any], batch: PyTree, key: Key) -> jax.Array:

@@ -55,7 +55,7 @@ class ShardedOptimizer:
         # The types that `update` gives, as `init` may start a float from the integer 0.
         params = self._as_tree(master)
         _, later = jax.eval_shape(self._step_optimizer, params, state, params, scalar)
-        moments = list(map(_settled, jax.tree.leaves(state), self.state_tree.flatten_up_to(later)))
+        moments = list(map(_settled, jax.tree.leaves(state), jax.tree.leaves(later)))
         copies = shapes({i: t.dtype for i, t in trained.items() if t.has_master})
         grads = shapes({i: t.grad_dtype for i, t in trained.items()})
         args = (_Arrays(master, copies, tuple(moments)), grads, scalar, scalar)

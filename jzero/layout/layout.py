@@ -42,7 +42,7 @@ class Tensor:
         return self.trainable and self.dtype != FP32
 
     def on_stage(self) -> "Tensor":
-        """As a pipeline stage works with it in a step, when it has fetched the other stages' parts."""
+        """As a pipeline stage works with it, once it has fetched the other stages' parts."""
         return dataclasses.replace(
             self, parameter=self.parameter.without(PIPE), optimizer=self.optimizer.without(PIPE)
         )

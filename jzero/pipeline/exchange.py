@@ -36,7 +36,7 @@ class Exchange:
         return self._homes.get(leaf, leaf)
 
     def fetch(self, weights: Sequence[jax.Array]) -> list[jax.Array]:
-        """Each parameter as a stage works with it. It is meaningless on stages that don't read it."""
+        """Each parameter as a stage works with it. Only the stages that read it get it."""
         held = {}
         for home in dict.fromkeys(self._homes.values()):
             tiling = self._at_rest[home].parameter

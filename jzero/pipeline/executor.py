@@ -54,7 +54,7 @@ _with = dataclasses.replace
 
 
 class Executor:
-    """Runs the forward passes of a table. The arrays of `batches` are [micro-batches, rows, ...]."""
+    """Runs a table's forward passes. The arrays of `batches` are [micro-batches, rows, ...]."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Executor:
 
     def run(self) -> tuple[Terms, Gradients]:
         """This device's sums, over its micro-batches, of the loss terms and of the gradients."""
-        rows = {kind: self._table.rows(kind) for kind in self._table.passes}
+        rows = {kind: jnp.asarray(self._table.rows(kind)) for kind in self._table.passes}
         loop, _ = lax.scan(self._tick, self._start(), rows)
         return loop.terms, loop.sums
 

@@ -69,7 +69,7 @@ class Table:
         return max(self._slot_of().values()) + 1
 
     def _slot_of(self) -> dict[tuple[int, int], int]:
-        """Where each (chunk, micro-batch) keeps its activations, from its first pass to its last."""
+        """Where each (chunk, micro-batch) keeps its activations between passes."""
         taken: list[set[int]] = [set() for _ in range(self.stages)]
         slots = {}
         for _, kind, chunk, micro in self.work:

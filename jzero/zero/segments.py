@@ -37,7 +37,7 @@ class ShardedLink:
 
     @property
     def weight_shapes(self) -> list[Any]:
-        """Of one layer. They are traced, to carry the mesh as real weights do and hit jit's cache."""
+        """Of one layer. Traced, so that they carry the mesh and hit jit's cache."""
         tensors = [(self._tensors[leaf], leaf in self._link.stacked) for leaf in self._link.leaves]
         return jax.eval_shape(
             lambda: [jnp.zeros(t.parameter.shape[skip:], t.dtype) for t, skip in tensors]
