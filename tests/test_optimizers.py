@@ -241,3 +241,13 @@ def test_muon_passes_over_an_empty_matrix():
     found = engine.params(train(engine, params, regression_batches(steps=1))[0])
     assert found[0].shape == (0, 8)
     assert np.all(found[1] != params[1])
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_optimizer_that_spreads_one_parameter_over_another(stage):
+    def update(grads, params):
+        gain = 1 + params["gain"] ** 2
+        return {"gain": -0.1 * grads["gain"], "w": -0.1 * grads["w"] * gain}
+
+    params = normal(0, {"gain": (9, 1), "w": (9, 16)})
+    assert_law(every_leaf_loss, params, optax.stateless(update), regression_batches(), stage=stage)

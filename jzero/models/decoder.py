@@ -52,8 +52,8 @@ class Decoder(Chain, abc.ABC):
                 raise ConfigError(f"The model's {field.name} is {value}. Use 1 or more.")
 
     @abc.abstractmethod
-    def block(self) -> nn.Module:
-        """One layer: `(x, context, cache) -> (x, cache)`."""
+    def sublayers(self) -> tuple[nn.Module, nn.Module]:
+        """A block's attention, `(x, context, cache) -> (x, cache)`, and its feed-forward."""
 
     @property
     @abc.abstractmethod
@@ -115,7 +115,7 @@ class Decoder(Chain, abc.ABC):
         context, x = tokens.context_of(batch), jnp.zeros((1, 1, self.width))
 
         def one_block(key: jax.Array) -> PyTree:
-            return self.block().init(key, x, context)["params"]
+            return Block(self).init(key, x, context)["params"]
 
         params = {
             "embed": Embedding(self).init(embed_key, batch["input_ids"], context.positions)[
@@ -157,7 +157,7 @@ class Decoder(Chain, abc.ABC):
         return self.embed(params, batch["input_ids"], tokens.context_of(batch).positions, key)
 
     def _block_segment(self, params: PyTree, x: jax.Array, batch: Batch, key: Key) -> jax.Array:
-        return apply(self.block(), params["blocks"], key, x, tokens.context_of(batch))[0]
+        return apply(Block(self), params["blocks"], key, x, tokens.context_of(batch))[0]
 
     def _loss_segment(self, params: PyTree, x: jax.Array, batch: Batch, _: Key) -> Mean:
         return head.next_token_loss(*self.head_inputs(params, x), tokens.targets_of(batch))
@@ -174,6 +174,21 @@ class Embedding(nn.Module):
             table = self.param("positions", normal, (model.max_length, model.width))
             x += layers.lookup(table, positions).astype(x.dtype)
         return layers.dropout(self, x, model.embed_dropout)
+
+
+class Block(nn.Module):
+    model: Decoder
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, context: tokens.Context, cache: layers.Cache | None = None
+    ) -> tuple[jax.Array, layers.Cache | None]:
+        model = self.model
+        attention, feed_forward = model.sublayers()
+        y, cache = attention(model.norm("attn_norm")(x), context, cache)
+        x += layers.dropout(self, y, model.residual_dropout)
+        y = feed_forward(model.norm("mlp_norm")(x))
+        return x + layers.dropout(self, y, model.residual_dropout), cache
 
 
 def apply(module: nn.Module, params: PyTree, key: Key, *args: Any) -> Any:

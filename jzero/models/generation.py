@@ -59,7 +59,7 @@ def _generate(
         context = Context(positions, jnp.arange(length) <= positions[:, :, None])
 
         def layer(x: jax.Array, own: tuple[PyTree, Cache]) -> tuple[jax.Array, Cache]:
-            return decoder.apply(model.block(), own[0], None, x, context, own[1])
+            return decoder.apply(decoder.Block(model), own[0], None, x, context, own[1])
 
         x = model.embed(params, ids, positions, None)
         x, caches = lax.scan(layer, x, (params["blocks"], caches))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jzero.models.decoder import Decoder
-from jzero.models.layers import Cache, Dense, attend, dropout
+from jzero.models.layers import Cache, Dense, attend
 from jzero.models.tokens import Context
 
 
@@ -27,8 +27,8 @@ class GPT2(Decoder):
     def kv_shape(self) -> tuple[int, int]:
         return self.heads, self._head_size()
 
-    def block(self) -> nn.Module:
-        return Block(self)
+    def sublayers(self) -> tuple[nn.Module, nn.Module]:
+        return Attention(self, name="attn"), FeedForward(self, name="mlp")
 
 
 class Attention(nn.Module):
@@ -59,17 +59,3 @@ class FeedForward(nn.Module):
 def _gelu(x: jax.Array) -> jax.Array:
     # Its cube overflows fp16 from an input of 41.
     return jax.nn.gelu(x.astype(jnp.float32)).astype(x.dtype)
-
-
-class Block(nn.Module):
-    model: GPT2
-
-    @nn.compact
-    def __call__(
-        self, x: jax.Array, context: Context, cache: Cache | None = None
-    ) -> tuple[jax.Array, Cache | None]:
-        model = self.model
-        y, cache = Attention(model, name="attn")(model.norm("attn_norm")(x), context, cache)
-        x += dropout(self, y, model.residual_dropout)
-        y = FeedForward(model, name="mlp")(model.norm("mlp_norm")(x))
-        return x + dropout(self, y, model.residual_dropout), cache

@@ -11,7 +11,7 @@ import numpy as np
 from jzero.errors import ConfigError
 from jzero.models import layers
 from jzero.models.decoder import Decoder
-from jzero.models.layers import Cache, attend, dropout
+from jzero.models.layers import Cache, attend
 from jzero.models.tokens import Context
 
 Dense = functools.partial(layers.Dense, use_bias=False)
@@ -57,8 +57,8 @@ class Llama(Decoder):
     def kv_shape(self) -> tuple[int, int]:
         return self.kv_heads or self.heads, self.head_size or self._head_size()
 
-    def block(self) -> nn.Module:
-        return Block(self)
+    def sublayers(self) -> tuple[nn.Module, nn.Module]:
+        return Attention(self, name="attn"), FeedForward(self, name="mlp")
 
     def frequencies(self) -> np.ndarray:
         """Radians per position, for each pair of a head's features."""
@@ -110,17 +110,3 @@ class FeedForward(nn.Module):
 
 def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
     return jax.nn.silu(gate) * up
-
-
-class Block(nn.Module):
-    model: Llama
-
-    @nn.compact
-    def __call__(
-        self, x: jax.Array, context: Context, cache: Cache | None = None
-    ) -> tuple[jax.Array, Cache | None]:
-        model = self.model
-        y, cache = Attention(model, name="attn")(model.norm("attn_norm")(x), context, cache)
-        x += dropout(self, y, model.residual_dropout)
-        y = FeedForward(model, name="mlp")(model.norm("mlp_norm")(x))
-        return x + dropout(self, y, model.residual_dropout), cache

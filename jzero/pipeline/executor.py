@@ -3,9 +3,9 @@
 `jax.grad` over the whole model would hold every full gradient, and let XLA gather every layer at
 once. These loops gather one layer's weights when it runs, and reduce its gradient right after.
 
-Each segment runs as many of its layers as the chunk has, so a stage does no arithmetic
-for a segment that it lacks or in an idle tick. Collectives over `shard` may stand in there,
-since a stage's devices go round together. The permutes over `pipe` must stand outside.
+Each segment runs as many of its layers as the chunk has, so a stage does no arithmetic in an idle
+tick or for a segment that it lacks. Collectives over `shard` may stand in there, since a stage's
+devices go round together. The permutes over `pipe` must stand outside.
 """
 
 import dataclasses
@@ -133,7 +133,6 @@ class Executor:
         self, body: Callable[..., _Loop], job: _Job, loop: _Loop, reverse: bool = False
     ) -> _Loop:
         """Calls `body(link, job, shards, layer, loop)` for each layer of the job's chunk."""
-        order = -1 if reverse else 1
 
         def run(link: ShardedLink, loop: _Loop) -> _Loop:
             share, shards = self._shares[link.position], self._shards
@@ -154,24 +153,19 @@ class Executor:
             loop, shards = self._in_order(link, loop, reverse)
             return one_layer(0, loop)
 
-        for link in self._links[::order]:
+        for link in reversed(self._links) if reverse else self._links:
             loop = run(link, loop)
         return loop
 
     def _in_order(self, link: ShardedLink, loop: _Loop, reverse: bool) -> tuple[_Loop, Shards]:
         """Makes the gathers of a segment that is not in a loop wait for what flows into it."""
-        if reverse and link.is_last:
-            saved, shards = link.after(loop.saved, self._shards)
-            return _with(loop, saved=saved), shards
-        if reverse:
-            d_carry, shards = link.after(
-                self._d_carries.get(loop.d_carries, link.position + 1), self._shards
-            )
-            return _with(
-                loop, d_carries=self._d_carries.put(loop.d_carries, link.position + 1, d_carry)
-            ), shards
-        carry, shards = link.after(self._carries.get(loop.carries, link.position), self._shards)
-        return _with(loop, carries=self._carries.put(loop.carries, link.position, carry)), shards
+        if reverse and not link.is_last:
+            names = self._d_carries.names(link.position + 1)
+            tied, shards = link.after({name: loop.d_carries[name] for name in names}, self._shards)
+            return _with(loop, d_carries=loop.d_carries | tied), shards
+        names = self._carries.names(link.position)
+        tied, shards = link.after({name: loop.carries[name] for name in names}, self._shards)
+        return _with(loop, carries=loop.carries | tied), shards
 
     def _forward(
         self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
@@ -182,9 +176,8 @@ class Executor:
 
     def _pass_on(self, link: ShardedLink, output: PyTree, loop: _Loop) -> _Loop:
         if link.is_last:
-            return _with(
-                loop, terms=jax.tree.map(lambda a, b: a + b.astype(a.dtype), loop.terms, output)
-            )
+            terms = jax.tree.map(lambda total, x: total + x.astype(total.dtype), loop.terms, output)
+            return _with(loop, terms=terms)
         # A repeated segment's input and output have one type, and so the same buffers.
         return _with(loop, carries=self._carries.put(loop.carries, link.position + 1, output))
 
@@ -244,9 +237,8 @@ class GradientExecutor(Executor):
             args = link.weights(shards, layer), carry, job.batch, link.key(job.key, layer)
             output, saved = self._pullbacks[link.position].forward(*args)
             loop = self._pass_on(link, output, loop)
-        return _with(
-            loop, saved=self._saved.put(loop.saved, link.position, job.slot, layer.index, saved)
-        )
+        stash = self._saved.put(loop.saved, link.position, job.slot, layer.index, saved)
+        return _with(loop, saved=stash)
 
     def _backward(
         self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
@@ -264,9 +256,8 @@ class GradientExecutor(Executor):
             d_output = self._d_carries.get(loop.d_carries, position + 1)
         if self._splits and not link.is_last:
             d_carry, handed = self._splits[position].to_carry(weights, saved, job.batch, d_output)
-            loop = _with(
-                loop, handed=self._handed.put(loop.handed, position, job.slot, layer.index, handed)
-            )
+            stash = self._handed.put(loop.handed, position, job.slot, layer.index, handed)
+            loop = _with(loop, handed=stash)
         else:
             d_weights, d_carry = pullback.backward(weights, saved, job.batch, d_output)
             loop = self._add(link, layer, d_weights, loop)

@@ -57,6 +57,7 @@ class Update:
     def __init__(self, flow: Dataflow, inputs: dict[Value, tuple[jax.Array, Tiling]]) -> None:
         self._flow = flow
         self._sliced = {op.outputs[0]: op for op, k in flow.kinds.items() if k is Kind.SLICED}
+        self._broadcast: _Slices = {}
         self._stored = dict(inputs)
         self._stored |= {v: (x, Tiling(v.shape)) for v, x in flow.graph.constants.items()}
         for _, ops in sorted(_group(flow.graph.ops, flow.rounds.__getitem__).items()):
@@ -85,22 +86,22 @@ class Update:
             done |= self._write(group, layers)
         return [done[write.over] for write in writes]
 
-    def _sources(self, roots: Iterable[Value]) -> _Slices:
-        """The stored arrays from which element-wise arithmetic leads to `roots`."""
-        found, seen, frontier = {}, set(), list(roots)
+    def _prepare(self, roots: Iterable[Value]) -> set[Value]:
+        """Gets the operands that broadcast into `roots` ready, outside any loop over layers.
+
+        Returns the stored arrays from which element-wise arithmetic leads to `roots`.
+        """
+        seen, frontier = set(), list(roots)
         while frontier:
             value = frontier.pop()
-            if value in self._stored:
-                found[value] = self._stored[value][0]
-            elif value not in seen:
-                seen.add(value)
-                op = self._sliced[value]
+            if value not in seen and (op := self._sliced.get(value)):
                 for operand in op.inputs:
-                    if operand.shape != value.shape or op.name == "broadcast_in_dim":
-                        # One parameter's values spread over another's: they must be whole.
-                        self._stored[operand] = self.whole(operand), Tiling(operand.shape)
-                    frontier.append(operand)
-        return found
+                    if operand.shape == value.shape and op.name != "broadcast_in_dim":
+                        frontier.append(operand)
+                    elif operand not in self._broadcast:
+                        self._broadcast[operand] = self.whole(operand)
+            seen.add(value)
+        return seen - self._sliced.keys()
 
     def _part(
         self, value: Value, tiling: Tiling, layer: Any, read: _Slices, memo: dict[Any, jax.Array]
@@ -111,7 +112,9 @@ class Update:
         """
         if (value, tiling) in memo:
             return memo[value, tiling]
-        if value in self._stored:
+        if value.shape != tiling.shape:
+            array = _cut(self._broadcast[value], tiling, layer)
+        elif value in self._stored:
             array, own = self._stored[value]
             if not _same_rows(own, tiling):
                 array = _cut(self.whole(value), tiling, layer)
@@ -120,7 +123,7 @@ class Update:
                     array = read[value] if value in read else lax.dynamic_index_in_dim(array, layer)
                 array = _retile(collectives.narrow(array, own), own, tiling)
         elif (op := self._sliced[value]).name == "broadcast_in_dim":
-            axes, source = op.params["broadcast_dimensions"], self._stored[op.inputs[0]][0]
+            axes, source = op.params["broadcast_dimensions"], self._broadcast[op.inputs[0]]
             source = lax.expand_dims(source, [a for a in range(len(value.shape)) if a not in axes])
             shape = tiling.local_shape if layer is None else (1, *tiling.local_shape[1:])
             array = jnp.broadcast_to(_cut(source, tiling, layer), shape)
@@ -130,12 +133,12 @@ class Update:
         return array
 
     def _shard(self, value: Value) -> jax.Array:
-        self._sources([value])
+        self._prepare([value])
         return self._part(value, self._flow.tiling(value), None, {}, {})
 
     def _reduce(self, ops: Sequence[Op], layers: int | None) -> None:
         tilings = [self._flow.tiling(op.inputs[0]) for op in ops]
-        self._sources(op.inputs[0] for op in ops)
+        self._prepare(op.inputs[0] for op in ops)
 
         def partial_results(layer: Any) -> list[jax.Array]:
             memo: dict[Any, jax.Array] = {}
@@ -172,7 +175,7 @@ class Update:
             self._stored[value] = collectives.from_own_layers(result, tiling), tiling
 
     def _write(self, writes: Sequence[Write], layers: int | None) -> _Slices:
-        sources = self._sources(write.value for write in writes)
+        sources = self._prepare(write.value for write in writes)
 
         def new_parts(layer: Any, read: _Slices) -> _Slices:
             memo: dict[Any, jax.Array] = {}
