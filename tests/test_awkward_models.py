@@ -71,7 +71,9 @@ def test_embedding_initialised_and_read_outside_its_own_segment(stage):
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["next"]).mean()
 
     first = Segment(lambda params, _, batch, key: params["embed"][batch["ids"]], "embed")
-    chain = Chain([first, Segment(middle, "embed"), Segment(head, "embed")])
+    chain = Chain(
+        [Segment(lambda *_: None), first, Segment(middle, "embed"), Segment(head, "embed")]
+    )
     table = normal(0, (11, 7))
     batches = [{"ids": np.arange(16) % 11, "next": np.arange(i, i + 16) % 11} for i in range(5)]
     engine = make_engine(chain, optax.sgd(0.5), stage)
@@ -202,6 +204,8 @@ def test_undeclared_parameter_is_named():
     ],
 )
 def test_faulty_chain_is_explained(first, message):
-    chain = Chain([first, Segment(lambda params, carry, batch, key: carry)])
+    chain = Chain(
+        [Segment(lambda *_: None), first, Segment(lambda params, carry, batch, key: carry)]
+    )
     with pytest.raises(jzero.InputError, match=message):
         train(make_engine(chain, SGD), mlp_params(), regression_batches())

@@ -339,3 +339,36 @@ def test_checkpoint_moves_between_a_pipeline_and_other_layouts(tmp_path):
         chex.assert_trees_all_equal((new.params(state), new.optimizer_state(state)), saved)
         state, _ = new.step(state, batch)
     assert_close(engines[-1].params(state), plain_loop(mlp_loss, params, adam, batches)[0])
+
+
+@pytest.mark.parametrize(
+    ("stage", "schedule", "layers"),
+    [(0, "1f1b", [3, 2, 2, 3]), (1, "zero_bubble", [2, 4, 2, 2]), (3, "interleaved", [4, 1, 1, 4])],
+)
+def test_several_stacks_are_stored_without_padding(stage, schedule, layers):
+    def stack(name):
+        return Segment(
+            lambda p, x, *_: x + jnp.tanh(x @ p[name]["w"]) * p[name]["gain"], repeat=name
+        )
+
+    chain = Chain([MLP.segments[0], stack("encoder"), stack("decoder"), MLP.segments[2]])
+    shapes = {"w": (4, 16, 16), "gain": (4,)}
+    params = normal(0, {"in": (5, 16), "encoder": shapes, "decoder": shapes, "out": (16,)}, 0.2)
+    stages = 2 if schedule == "interleaved" else 4
+    pipeline = {"stages": stages, "schedule": schedule, "layers": layers}
+    adam, batches = optax.adam(1e-2, eps=1e-3), regression_batches()
+    _, state = assert_law(
+        chain, params, adam, batches, 2 * stages, 2, stage=stage, pipeline=pipeline
+    )
+    per_parameter = {0: 12, 1: 8, 3: 6}[stage]
+    share = sum(x.size for x in jax.tree.leaves(params)) / stages
+    assert bytes_on_first_device(state) <= 1.05 * per_parameter * share
+
+
+def test_python_scalar_in_a_bf16_carry_stays_weak_in_evaluation():
+    first = Segment(lambda *args: (MLP.segments[0].fn(*args), 0.5), "in")
+    layer = Segment(lambda p, c, *_: (c[0] @ p["layers"]["w"] * c[1], c[1]), repeat="layers")
+    chain = Chain([first, layer, Segment(lambda p, c, *_: jnp.mean(c[0] ** 2))])
+    engine = make_engine(chain, SGD, precision={"dtype": "bf16"}, pipeline={"stages": 2})
+    state, (batch,) = engine.init(mlp_params()), regression_batches(steps=1)
+    assert engine.evaluate(state, batch).loss == engine.step(state, batch)[1].loss

@@ -49,8 +49,11 @@ class Chain:
         self.segments = tuple(segments)
         if not self.segments or not all(isinstance(s, Segment) for s in self.segments):
             raise InputError(f"A Chain takes a list of jzero.Segment, but got {segments!r:.80}.")
-        if self.segments[-1].repeat:
-            raise InputError("The last segment cannot repeat. Add one that returns the loss.")
+        if self.segments[0].repeat or self.segments[-1].repeat:
+            raise InputError(
+                "The first and the last segment cannot repeat. Start with one that makes the "
+                "carry from the batch, and end with one that returns the loss."
+            )
 
     def tensor_rule(self, size: int) -> Callable[[str], PartitionSpec | None] | None:
         """How the model splits its parameters over `size` devices, if it knows a way."""

@@ -16,7 +16,7 @@ def refuse_permutes_within_a_stage(lowered: jax.stages.Lowered) -> None:
         if f"/{STAGE_SCOPE}/" in name:
             raise ConfigError(
                 f"Under this tensor_rule, XLA moves slices between devices for the model's "
-                f"{name.rpartition('/')[2]!r}, which would hang a pipeline. Do not slice, join or "
-                "reverse an axis that is split over 'tensor': use separate parameters, or leave "
-                "that one whole."
+                f"{name.rpartition('/')[2]!r}, which would hang a pipeline. Mix the positions of "
+                "an axis that is split over 'tensor' only in matmuls and sums: use separate "
+                "parameters instead of slices, or leave that parameter whole."
             )

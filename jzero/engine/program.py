@@ -50,7 +50,15 @@ class Program:
         chain, optimizer, config, mesh, frozen, tensor_rule = recipe
         self.shapes, self._config, self._mesh = shapes, config, mesh
         self._partition = partition(bind(chain, shapes), config.pipeline)
-        layout = plan_layout(shapes, self._partition.stacks(), frozen, tensor_rule, config, mesh)
+        layout = plan_layout(
+            shapes,
+            self._partition.stacks(),
+            self._partition.stores_by_layer,
+            frozen,
+            tensor_rule,
+            config,
+            mesh,
+        )
         if optimizer is None:
             is_stack = layout.trainable_tree(t.parameter.stacked for t in layout.tensors)
             trained = layout.trainable_tree(jax.tree.leaves(shapes))

@@ -33,7 +33,7 @@ class Tensor:
     grad_dtype: np.dtype
     reduce_dtype: np.dtype
     parameter: Tiling
-    gradient: Tiling  # while it accumulates
+    gradient: Tiling  # while it accumulates, on the stage that makes it
     optimizer: Tiling  # the master copy, the reduced gradient and the moments
 
     @property
@@ -43,9 +43,11 @@ class Tensor:
 
     def on_stage(self) -> "Tensor":
         """As a pipeline stage works with it, once it has fetched the other stages' parts."""
-        return dataclasses.replace(
-            self, parameter=self.parameter.without(PIPE), optimizer=self.optimizer.without(PIPE)
+        parameter, optimizer = (
+            dataclasses.replace(tiling.without(PIPE), by_stage=self.gradient.by_stage)
+            for tiling in (self.parameter, self.optimizer)
         )
+        return dataclasses.replace(self, parameter=parameter, optimizer=optimizer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,12 +110,16 @@ def format_bytes(count: int) -> str:
 def plan_layout(
     shapes: PyTree,
     stacks: Mapping[int, Any],
+    stores_by_layer: bool,
     frozen: Frozen,
     tensor_rule: TensorRule | None,
     config: Config,
     mesh: Mesh,
 ) -> Layout:
-    """`stacks` has the leaves whose first axis counts layers, and each one's `Tiling.by_stage`."""
+    """`stacks` has the leaves whose first axis counts layers, and each one's `Tiling.by_stage`.
+
+    Unless `stores_by_layer`, that applies only within a step.
+    """
     leaves, tree = jax.tree.flatten(shapes)
     paths = leaf_paths(shapes)
     precision, stage = config.precision, config.zero.stage
@@ -130,7 +136,7 @@ def plan_layout(
         is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
         keep_fp32 = any(matches(path, pattern) for pattern in precision.keep_fp32)
         dtype = leaf.dtype if not is_float else FP32 if keep_fp32 else DTYPES[precision.dtype]
-        whole = Tiling(leaf.shape, index in stacks, stacks.get(index))
+        whole = Tiling(leaf.shape, index in stacks, stacks.get(index) if stores_by_layer else None)
         if tensor_rule and mesh.shape[TENSOR] > 1:
             whole = _over_tensor(whole, path, tensor_rule(path), mesh.shape[TENSOR])
         # What the stages do not split by layer, they split like a second shard axis.
@@ -138,6 +144,9 @@ def plan_layout(
             {SHARD: mesh.shape[SHARD], PIPE: 1 if whole.by_stage else mesh.shape[PIPE]}
         )
         unsplit = split.without(SHARD)
+        gradient = (split if stage >= 2 else unsplit).without(PIPE)
+        if PIPE in split.over:
+            gradient = dataclasses.replace(gradient, by_stage=stacks.get(index))
         is_large = split.layer_size >= config.zero.keep_whole_below
         return Tensor(
             path=path,
@@ -146,7 +155,7 @@ def plan_layout(
             grad_dtype=FP32 if keep_fp32 else DTYPES[precision.grad_dtype],
             reduce_dtype=DTYPES[precision.reduce_dtype] if precision.reduce_dtype else dtype,
             parameter=split if stage >= 3 and is_large else unsplit,
-            gradient=(split if stage >= 2 else unsplit).without(PIPE),
+            gradient=gradient,
             optimizer=split if stage >= 1 else unsplit,
         )
 
@@ -159,7 +168,8 @@ def plan_layout(
     if mesh.shape[TENSOR] > 1 and not any(t.parameter.tensor_axis for t in tensors):
         raise ConfigError(
             f"mesh.tensor is {mesh.shape[TENSOR]}, but no parameter is split over it. Pass "
-            f"initialize a tensor_rule that maps paths like {paths[0]!r} to PartitionSpecs."
+            f"initialize a tensor_rule that maps the paths of matrices to PartitionSpecs. "
+            f"The paths look like {paths[:3]}."
         )
     return Layout(mesh, stage, tree, tensors)
 

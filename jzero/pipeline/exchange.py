@@ -1,11 +1,11 @@
-"""Brings parameters that are not split by layer to the stages that read them, once in a step.
+"""Brings parameters that are not stored by layer to the stages that read them, once in a step.
 
 Between steps each stage keeps 1 / stages of such a parameter and of its optimizer state. So the
 state holds whole tensors whatever the partition, and a tied weight is stored and updated once.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ class Exchange:
         self.tensors = [tensor.on_stage() for tensor in tensors]  # as a stage works with them
         moved = [i for i, t in enumerate(tensors) if self._stages > 1 and not t.parameter.by_stage]
         self._readers = {leaf: partition.readers(leaf) for leaf in moved}
-        kinds = {leaf: dataclasses.replace(tensors[leaf], path="") for leaf in moved}
+        kinds = {leaf: _kind(tensors[leaf]) for leaf in moved}
         self._homes = share_buffers({leaf: (kinds[leaf], self._readers[leaf]) for leaf in moved})
 
     def home(self, leaf: int) -> int:
@@ -42,7 +42,9 @@ class Exchange:
             tiling = self._at_rest[home].parameter
             if PIPE in tiling.over:
                 reads = {s: leaf for leaf in self._sharers(home) for s in self._readers[leaf]}
-                parts = [weights[reads.get(stage, home)] for stage in range(self._stages)]
+                parts = [
+                    self._for_stage(weights, reads.get(s, home), s) for s in range(self._stages)
+                ]
                 whole = _swap(jnp.concatenate(parts, tiling.axis), tiling)
                 held[home] = (
                     whole
@@ -67,12 +69,30 @@ class Exchange:
             else:
                 parts = list(lax.all_gather(total, PIPE)) if total.size else [total] * self._stages
             for leaf in self._sharers(home):
-                read = (parts[stage] for stage in sorted(self._readers[leaf]))
-                done[leaf] = sum(read, jnp.zeros_like(parts[0]))
+                if (own := self.tensors[leaf].gradient).by_stage:
+                    done[leaf] = own.layers_in_order(jnp.concatenate(parts))
+                else:
+                    read = (parts[stage] for stage in sorted(self._readers[leaf]))
+                    done[leaf] = sum(read, jnp.zeros_like(parts[0]))
         return done
+
+    def _for_stage(self, weights: Sequence[jax.Array], leaf: int, stage: int) -> jax.Array:
+        """Of a stack, a stage fetches only its own layers."""
+        tiling = self.tensors[leaf].parameter
+        return weights[leaf][tiling.layer_table[stage]] if tiling.by_stage else weights[leaf]
 
     def _sharers(self, home: int) -> list[int]:
         return [leaf for leaf, own in self._homes.items() if own == home]
+
+
+def _kind(tensor: Tensor) -> Hashable:
+    """Equal for tensors that can take turns in one buffer."""
+    gradient = dataclasses.replace(tensor.gradient, by_stage=None)
+    return (
+        dataclasses.replace(tensor, path="", gradient=gradient),
+        tensor.gradient.layers,
+        bool(tensor.gradient.by_stage),
+    )
 
 
 def _swap(array: jax.Array, tiling: Tiling) -> jax.Array:

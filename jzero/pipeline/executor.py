@@ -19,6 +19,7 @@ from jax import lax
 from jzero.chain.chain import Key
 from jzero.chain.loss import Terms
 from jzero.chain.pullback import Arrays, Pullback, SplitBackward, is_float
+from jzero.graph import Graph
 from jzero.layout.mesh import PIPE
 from jzero.paths import PyTree
 from jzero.pipeline.buffers import Buffers, Carries, Stash
@@ -171,8 +172,10 @@ class Executor:
         self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
     ) -> _Loop:
         carry = self._carries.get(loop.carries, link.position)
-        output = link.apply(link.weights(shards, layer), carry, job.batch, link.key(job.key, layer))
-        return self._pass_on(link, output, loop)
+        # Traced on the true carry, since a buffer forgets that a scalar was weakly typed.
+        graph = Graph(link.apply, link.weight_shapes, self._inputs[link.position], *self._item)
+        outputs = graph(link.weights(shards, layer), carry, job.batch, link.key(job.key, layer))
+        return self._pass_on(link, graph.out_tree.unflatten(outputs), loop)
 
     def _pass_on(self, link: ShardedLink, output: PyTree, loop: _Loop) -> _Loop:
         if link.is_last:

@@ -71,6 +71,17 @@ class Partition:
             for leaf in link.stacked
         }
 
+    @property
+    def stores_by_layer(self) -> bool:
+        """Whether each stage should store its own layers between steps, and not fetch them.
+
+        Every stage allocates each stack's largest share, so several stacks would be mostly padding.
+        """
+        stacks = [(k, self.shares[k.position].layers_by_stage) for k in self.links if k.layers]
+        padded = sum(link.size * max(map(len, held)) * self.stages for link, held in stacks)
+        true = sum(link.size * sum(map(len, held)) for link, held in stacks)
+        return len(stacks) == 1 or padded <= 1.25 * true
+
     def describe(self) -> list[str]:
         """What each stage runs."""
         parts: list[list[str]] = [[] for _ in range(self.stages)]
