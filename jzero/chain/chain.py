@@ -55,6 +55,10 @@ class Chain:
                 "carry from the batch, and end with one that returns the loss."
             )
 
+    def param_shapes(self) -> PyTree | None:
+        """The shapes of the parameters, if the model knows them without being given any."""
+        return None
+
     def tensor_rule(self, size: int) -> Callable[[str], PartitionSpec | None] | None:
         """How the model splits its parameters over `size` devices, if it knows a way."""
         return None

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jzero.chain.chain import Chain, as_chain
+from jzero.chain.chain import Chain, as_chain, bind
 from jzero.config import batch as batch_rules
 from jzero.config.schema import Batch, Config, Optimizer, Schedule
 from jzero.engine import batches
@@ -21,6 +21,7 @@ from jzero.layout.layout import Frozen, Layout, TensorRule
 from jzero.layout.mesh import data_devices, make_mesh
 from jzero.optim import schedules
 from jzero.paths import PyTree, leaf_paths
+from jzero.pipeline.partition import partition
 
 
 @jax.tree_util.register_pytree_node_class
@@ -76,6 +77,10 @@ def initialize(
             "nothing. Write the model as a jzero.Chain, or put jax.checkpoint around its layers."
         )
     mesh = make_mesh(devices, config)
+    # Where the layers are known already, a pipeline that cannot work is refused now, not in `init`.
+    shapes = {} if chain is not model else chain.param_shapes()
+    if config.pipeline.stages > 1 and shapes is not None:
+        partition(bind(chain, shapes), config.pipeline)
     tensor_rule = tensor_rule or chain.tensor_rule(config.mesh.tensor)
     return Engine(Recipe(chain, optimizer, config, mesh, frozen, tensor_rule))
 

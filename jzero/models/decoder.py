@@ -85,6 +85,9 @@ class Decoder(Chain, abc.ABC):
             Segment(self._loss_segment, reads=("final_norm", table)),
         )
 
+    def param_shapes(self) -> PyTree:
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+
     def tensor_rule(self, size: int) -> Callable[[str], PartitionSpec | None]:
         """Megatron's: a block's first matmuls split their outputs, and its second their inputs."""
         if (kv_heads := self.kv_shape[0]) % size:
@@ -130,7 +133,7 @@ class Decoder(Chain, abc.ABC):
 
     def flops_per_token(self, length: int) -> int:
         """Of a forward and a backward pass: 6 for each weight in a matmul, and attention's."""
-        blocks = jax.tree.leaves(jax.eval_shape(self.init, jax.random.key(0))["blocks"])
+        blocks = jax.tree.leaves(self.param_shapes()["blocks"])
         weights = sum(leaf.size for leaf in blocks if leaf.ndim == 3) + self.vocab_size * self.width
         return 6 * weights + 12 * self.layers * self.heads * self.kv_shape[1] * length
 

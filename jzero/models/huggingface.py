@@ -31,7 +31,7 @@ def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decode
     config_path = hub.require(source, "config.json")
     try:
         model = hf_formats.read_config(hub.read_json(config_path))
-        shapes = jax.eval_shape(model.init, jax.random.key(0))
+        shapes = model.param_shapes()
     except (KeyError, TypeError, AttributeError) as cause:
         raise InputError(f"{config_path} has a missing or mistyped value: {cause}") from cause
     _, form = hf_formats.format_of(model)
