@@ -97,6 +97,7 @@ class Program:
         """`fn`, compiled to return the parameters that it makes as sharded `(weights, master)`."""
 
         def stored(*args: Any) -> Any:
+            # The barrier keeps casts from fusing into `fn`, where rounding could vary by layout.
             return store(self.layout, jax.tree.map(jax.lax.optimization_barrier, fn(*args)))
 
         return jax.jit(stored, out_shardings=(self.shardings.weights, self.shardings.master))
