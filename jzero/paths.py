@@ -20,6 +20,11 @@ def map_with_paths(fn: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, map(fn, leaf_paths(tree), leaves))
 
 
+def is_function(value: Any) -> bool:
+    """Whether `value` is a function rather than a tree. A module is callable too, but no leaf."""
+    return callable(value) and jax.tree_util.all_leaves([value])
+
+
 def is_under(path: str, prefix: str) -> bool:
     """Whether `path` is the leaf `prefix` or lies below it. The empty prefix is the root."""
     return not prefix or f"{path}/".startswith(f"{prefix}/")

@@ -20,11 +20,11 @@ from jzero.config.deepspeed import flatten
 from jzero.config.schema import Config
 from jzero.engine.engine import Engine
 from jzero.engine.program import Program
-from jzero.engine.state import State, best_copies, from_host, shapes_of, to_host
+from jzero.engine.state import State, best_copies, from_host, is_key, shapes_of, to_host
 from jzero.errors import InputError, warn
 from jzero.models import GPT2, Llama, hf_formats
 from jzero.optim.loss_scale import LossScaler, ScaleState
-from jzero.paths import PyTree, leaf_paths
+from jzero.paths import PyTree, is_function, leaf_paths
 from jzero.text import expanded
 
 Folder = str | os.PathLike[str]
@@ -66,13 +66,13 @@ def snapshot(engine: Engine, state: State) -> Snapshot:
     trees = map(_saved_part, (_names(program), state, program.tilings))
     for name, array, tiling in zip(*trees, strict=True):
         array = tiling.unpad(to_host(array))
-        tensors[name] = np.asarray(jax.random.key_data(array) if _is_key(array) else array)
+        tensors[name] = np.asarray(jax.random.key_data(array) if is_key(array) else array)
     description = None if model is None else hf_formats.write_config(model)
     return Snapshot(int(tensors["step"]), tensors, settings_of(engine.config), description)
 
 
 def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = False) -> State:
-    if callable(params) and jax.tree_util.all_leaves([params]):
+    if is_function(params):
         params = jax.eval_shape(params, jax.random.key(0))
     abstract = engine.init(shapes_of(params))
     program, model = _inside(engine)
@@ -147,7 +147,7 @@ def _place(stored: Stored, names: PyTree, abstract: PyTree, tilings: PyTree) -> 
     for name, array in stored.read(places):
         for index, tiling in places[name]:
             like = leaves[index]
-            if _is_key(like):
+            if is_key(like):
                 placed = tiling.pad(jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype))
             else:
                 placed = from_host(like.sharding.mesh, array, tiling, like.dtype)
@@ -155,13 +155,9 @@ def _place(stored: Stored, names: PyTree, abstract: PyTree, tilings: PyTree) -> 
     return jax.tree.unflatten(tree, leaves)
 
 
-def _is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
 def _kind(array: Any, shape: tuple[int, ...]) -> str:
     """What a saved tensor must agree in. Floats of any width are cast."""
-    if _is_key(array):
+    if is_key(array):
         array = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, array.dtype))
         shape = array.shape
     is_float = jnp.issubdtype(array.dtype, jnp.floating)

@@ -20,7 +20,7 @@ from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, war
 from jzero.layout.layout import Frozen, Layout, TensorRule
 from jzero.layout.mesh import data_devices, make_mesh
 from jzero.optim import schedules
-from jzero.paths import PyTree, leaf_paths
+from jzero.paths import PyTree, is_function, leaf_paths
 from jzero.pipeline.partition import partition
 
 
@@ -137,14 +137,12 @@ class Engine:
         `params` is a tree of arrays, which is copied, or a function of a random key, which runs
         sharded. A tree of `jax.ShapeDtypeStruct` gives a state of shapes, for `lower`.
         """
-        # A module with parameters may be callable too, but it is no leaf.
-        is_function = callable(params) and jax.tree_util.all_leaves([params])
         key = jax.random.key(self.config.seed)
-        shapes = shapes_of(jax.eval_shape(params, key) if is_function else params)
+        shapes = shapes_of(jax.eval_shape(params, key) if is_function(params) else params)
         if self._bound is None or _describe(shapes) != _describe(self._bound.shapes):
             self._bound = Program(self._recipe, shapes)
         program, self._health = self._bound, None
-        if is_function:
+        if is_function(params):
             return program.start(*program.store(params)(key))
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
             return program.abstract_state()

@@ -107,11 +107,15 @@ def from_host(mesh: Mesh, array: np.ndarray, tiling: Tiling, dtype: Any) -> jax.
     )
 
 
+def is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def to_host(array: Any) -> Any:
     """A NumPy copy, which holds on to no device memory. A random key stays a JAX array."""
     if not isinstance(array, jax.Array):
         return np.asarray(array)
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         return jnp.copy(array)
     if not array.is_fully_addressable:
         return multihost_utils.process_allgather(array, tiled=True)

@@ -14,7 +14,7 @@ from jzero.config.schema import Config
 from jzero.errors import ConfigError, InputError, suggest, warn
 from jzero.layout.mesh import PIPE, SHARD, TENSOR
 from jzero.layout.tiling import Tiling
-from jzero.paths import PyTree, leaf_paths, matches
+from jzero.paths import PyTree, is_function, leaf_paths, matches
 
 DTYPES = {"fp32": np.dtype("float32"), "bf16": np.dtype(jnp.bfloat16), "fp16": np.dtype("float16")}
 FP32 = DTYPES["fp32"]
@@ -195,8 +195,7 @@ def _frozen_flags(frozen: Frozen, shapes: PyTree) -> list[bool]:
     paths = leaf_paths(shapes)
     if frozen is None:
         return [False] * len(paths)
-    # A module of booleans is callable too, but it is no leaf.
-    if callable(frozen) and jax.tree_util.all_leaves([frozen]):
+    if is_function(frozen):
         flags = [bool(frozen(path)) for path in paths]
         if not any(flags):
             warn(f"`frozen` is true of no parameter. Their paths look like {paths[:3]}.")
