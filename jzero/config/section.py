@@ -46,9 +46,13 @@ class Section:
 
     def _refuse_unused(self, used: set[str], reason: str) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.name not in used and value != field.default:
-                raise NoEffectError(self.prefix + field.name, value, reason)
+            if field.name not in used:
+                self._refuse(field.name, reason)
+
+    def _refuse(self, name: str, reason: str) -> None:
+        """Raises unless the setting `name` has its default. `reason` is "setting=value"."""
+        if (value := getattr(self, name)) != getattr(type(self), name):
+            raise NoEffectError(self.prefix + name, value, reason)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

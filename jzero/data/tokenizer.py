@@ -1,6 +1,7 @@
 """Text to tokens and back: byte by byte, or by a Hugging Face tokenizer."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -70,3 +71,16 @@ class HuggingFace:
 
     def to_json(self) -> str:
         return self._text
+
+
+def load(source: str, find: Callable[[str, str], Path | None]) -> Tokenizer:
+    """`find(source, name)` looks for a file in a model's folder or on the hub."""
+    if source == "bytes":
+        return Bytes()
+    if source.endswith(".json"):
+        return HuggingFace(Path(source))
+    if (path := find(source, "tokenizer.json")) is None:
+        raise InputError(
+            f"{source} has no tokenizer.json. Set data.tokenizer to a model that has, or to bytes."
+        )
+    return HuggingFace(path)

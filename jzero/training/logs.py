@@ -14,6 +14,7 @@ from typing import Any
 import tensorboardX
 from tqdm import tqdm
 
+from jzero.config.schema import Config
 from jzero.errors import JzeroError
 
 METRICS, EARLIER, EVENTS = "metrics.jsonl", "metrics.earlier.jsonl", "tensorboard"
@@ -44,11 +45,13 @@ def _step_of(line: bytes) -> float:
 class Logs(contextlib.ExitStack):
     """Logs the steps after `done`.
 
-    Shows a progress bar on a terminal, and elsewhere a line every `every` steps.
+    Shows a progress bar on a terminal, and elsewhere a line every `log.every` steps.
     """
 
-    def __init__(self, workdir: Path, done: int, steps: int, every: int) -> None:
+    def __init__(self, workdir: Path, done: int, config: Config) -> None:
         super().__init__()
+        steps, every = config.steps, config.log.every
+        assert steps is not None
         self._workdir, self._first, self._steps, self._every = workdir, done + 1, steps, every
         with self._writing():
             _rewind(workdir, done)

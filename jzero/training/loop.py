@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,12 @@ import numpy as np
 from jzero import models
 from jzero.checkpoint import series
 from jzero.checkpoint.state import snapshot
-from jzero.config import batch as batch_rules
 from jzero.config.schema import Config
-from jzero.engine.engine import Engine, Metrics, initialize
+from jzero.engine.engine import Engine, Metrics
 from jzero.engine.state import State
-from jzero.errors import ConfigError, warn
 from jzero.layout.layout import format_bytes
-from jzero.layout.mesh import data_devices, make_mesh
 from jzero.models import tokens
+from jzero.models.tokens import Batch
 from jzero.training import guards, inputs, logs, resume
 from jzero.training.saver import Saver
 
@@ -27,32 +26,29 @@ _PROMPT_TOKENS = 16
 
 def train(config: Config, workdir: Path) -> bool:
     """Trains, or goes on from a checkpoint. False means that a signal stopped it, after a save."""
-    if config.steps is None:
-        raise ConfigError("The length of the run is missing. Set steps, as in --config.steps=100.")
     given, params = inputs.load(config)
-    engine = initialize(given.model, config=config)
-    size = batch_rules.resolve(config.batch, data_devices(make_mesh(None, config))).size
-    assert size is not None
-    folder, corpus = workdir / series.IN_WORKDIR, given.corpus
+    engine, feed, folder = given.engine, given.feed, workdir / series.IN_WORKDIR
 
     with guards.locked(workdir):
-        state, rows = resume.first_state(folder, engine, params, corpus)
+        state, rows = resume.first_state(folder, engine, params, feed.checksum)
         del params  # the host's copy
         done = int(state.step)
-        if done >= config.steps:
+        if done >= feed.steps:
             print(f"This run is finished, at step {done}. To train on, raise --config.steps.")
             return True
-        _print_text(config, given, size)
+        print(feed.describe())
         print(engine.layout, flush=True)
-        _print_compiled_memory(engine.lower(state, corpus.training_batch(0, size, config.seed)))
+        with feed.batches(0) as batches:
+            _print_compiled_memory(engine.lower(state, next(batches)))
+        rows = done * feed.size if rows is None else rows
         with (
             guards.StopSignals() as stop,
-            logs.Logs(workdir, done, config.steps, config.log.every) as log,
+            logs.Logs(workdir, done, engine.config) as log,
             Saver(folder, config.checkpoint) as saver,
+            feed.batches(rows) as batches,
         ):
-            run = _Run(engine, given, size, done * size if rows is None else rows, log, saver, stop)
-            state = run.run(state, config.steps)
-    if (done := int(state.step)) < config.steps:
+            state = _Run(engine, given, feed.size, rows, log, saver, stop).run(state, batches)
+    if (done := int(state.step)) < feed.steps:
         print(f"Stopped, and saved step {done} in {folder}. The same command resumes.")
         return False
     _print_sample(engine, state, given)
@@ -79,14 +75,13 @@ class _Run:
         self._flops = self._tokens * self.given.model.flops_per_token(length) / jax.device_count()
         self._clock = time.perf_counter()
 
-    def run(self, state: State, steps: int) -> State:
-        config = self.engine.config
+    def run(self, state: State, batches: Iterator[Batch]) -> State:
+        config, steps = self.engine.config, self.given.feed.steps
         # A step is logged after the next is under way, so the device never waits for the host.
         waiting: list[tuple[int, Metrics]] = []
         try:
             for step in range(int(state.step) + 1, steps + 1):
-                batch = self.given.corpus.training_batch(0, self.size, config.seed, self.rows)
-                state, metrics = self.engine.step(state, batch)
+                state, metrics = self.engine.step(state, next(batches))
                 self.rows += self.size
                 waiting.append((step, metrics))
                 if len(waiting) > 1:
@@ -108,7 +103,7 @@ class _Run:
     def _save(self, state: State) -> None:
         self.log.sync()
         self.saver.wait()
-        data = {"rows": self.rows, "crc32": self.given.corpus.checksum}
+        data = {"rows": self.rows, "crc32": self.given.feed.checksum}
         taken, tokenizer = snapshot(self.engine, state), self.given.tokenizer.to_json()
         self.saver.start(dataclasses.replace(taken, data=data, tokenizer=tokenizer))
 
@@ -125,21 +120,10 @@ class _Run:
         self.log.write(record, seconds)
 
     def _held_out_loss(self, state: State) -> dict[str, float]:
-        limit = self.engine.config.log.eval_batches
-        batches = list(self.given.corpus.held_out_batches(self.size, limit))
+        batches = self.given.feed.held_out()
         losses = [float(self.engine.evaluate(state, batch).loss) for batch in batches]
         counts = [int((tokens.targets_of(batch) != tokens.IGNORED).sum()) for batch in batches]
         return {"eval_loss": float(np.average(losses, weights=counts))} if batches else {}
-
-
-def _print_text(config: Config, given: inputs.Inputs, size: int) -> None:
-    corpus = given.corpus
-    print(
-        f"Training on {given.text_name}: {corpus.rows.size:,} tokens and {len(corpus.held_out):,} "
-        f"held out, in batches of {size} x {config.data.length}"
-    )
-    if config.data.held_out and len(corpus.held_out) < 2:
-        warn("The text is too short to hold any of it out. Raise data.held_out to evaluate.")
 
 
 def _print_compiled_memory(lowered: jax.stages.Lowered) -> None:
@@ -152,9 +136,8 @@ def _print_compiled_memory(lowered: jax.stages.Lowered) -> None:
 
 
 def _print_sample(engine: Engine, state: State, given: inputs.Inputs) -> None:
-    config, corpus = engine.config, given.corpus
-    start = corpus.held_out if len(corpus.held_out) else corpus.rows[0]
-    prompt = start[None, : min(_PROMPT_TOKENS, config.data.length // 2)].astype(np.int32)
+    config = engine.config
+    prompt = given.feed.prompt(min(_PROMPT_TOKENS, config.data.length // 2))
     # Positions past data.length were never trained.
     count = min(config.log.sample_tokens, config.data.length - prompt.shape[1])
     if count == 0:

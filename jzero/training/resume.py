@@ -5,7 +5,6 @@ from pathlib import Path
 from jzero.checkpoint import series
 from jzero.checkpoint.files import DamagedError, Stored
 from jzero.checkpoint.state import load, restore, settings_of
-from jzero.data.corpus import Corpus
 from jzero.engine.engine import Engine
 from jzero.engine.state import State
 from jzero.errors import InputError, warn
@@ -13,13 +12,13 @@ from jzero.paths import PyTree
 
 
 def first_state(
-    folder: Path, engine: Engine, params: PyTree, corpus: Corpus
+    folder: Path, engine: Engine, params: PyTree, checksum: int
 ) -> tuple[State, int | None]:
     """Also returns how many rows of the text the run has read, if a checkpoint says so."""
     if resumed := _newest_whole(folder, engine, params):
         stored, state = resumed
         print(f"Restored step {stored.step} from {stored.folder}")
-        _list_changes(stored, engine, corpus)
+        _list_changes(stored, engine, checksum)
         return state, None if stored.data is None else stored.data["rows"]
     if source := engine.config.checkpoint.weights_from:
         checkpoint = series.find(source)
@@ -49,13 +48,13 @@ def _newest_whole(folder: Path, engine: Engine, params: PyTree) -> tuple[Stored,
     return None
 
 
-def _list_changes(stored: Stored, engine: Engine, corpus: Corpus) -> None:
+def _list_changes(stored: Stored, engine: Engine, checksum: int) -> None:
     changes = [
         f"{name}: {stored.config[name]} -> {value}"
         for name, value in settings_of(engine.config).items()
         if stored.config.get(name, value) != value  # a later release may have more settings
     ]
-    if stored.data is not None and stored.data["crc32"] != corpus.checksum:
+    if stored.data is not None and stored.data["crc32"] != checksum:
         changes.append("the tokens to train on")
     if changes:
         print("\n  ".join(["Changed since that checkpoint:", *changes]))

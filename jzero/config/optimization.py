@@ -1,0 +1,139 @@
+"""The settings of the arithmetic: precision, the optimizer and its schedule."""
+
+import dataclasses
+from typing import Literal
+
+from jzero.config.section import Section, setting
+from jzero.errors import ConfigError
+
+DType = Literal["fp32", "bf16", "fp16"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision(Section):
+    prefix = "precision."
+    dtype: DType = setting("fp32", "The compute type. Master weights are always fp32.")
+    grad_dtype: DType = setting("fp32", "The type in which gradients accumulate.")
+    reduce_dtype: DType | None = setting(
+        None, "The type in which gradients travel. Default: each parameter's compute type."
+    )
+    keep_fp32: tuple[str, ...] = setting(
+        (), "Glob patterns for parameters that stay fp32 in the forward pass, such as *norm."
+    )
+    max_skips: int = setting(
+        20, "Stop after this many non-finite steps in a row, unless the scale can fall.", least=1
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class LossScale(Section):
+    """Applies to fp16 only."""
+
+    prefix = "loss_scale."
+    fixed: float = setting(0.0, "A constant scale. 0 makes it dynamic.", least=0)
+    initial_power: int = setting(16, "The dynamic scale starts at 2 to this power.", least=0)
+    window: int = setting(1000, "Clean steps between doublings.", least=1)
+    hysteresis: int = setting(2, "Overflows before the first halving.", least=1)
+    consecutive_hysteresis: bool = setting(False, "Any clean step restores the hysteresis.")
+    minimum: float = setting(1.0, "An overflow at this scale stops the run.", least=2**-24)
+
+    def _check(self) -> None:
+        if self.initial_power > 127 or 2.0**self.initial_power < self.minimum:
+            raise ConfigError(
+                f"The loss scale would start at 2**{self.initial_power}, which must lie between "
+                f"loss_scale.minimum={self.minimum} and 2**127. Change loss_scale.initial_power."
+            )
+
+
+_OPTIMIZER_USES = {
+    "adam": {"betas", "eps"},
+    "adamw": {"betas", "eps"},
+    "lamb": {"betas", "eps", "min_trust", "max_trust"},
+    "lion": {"betas"},
+    "adagrad": {"eps"},
+    "sgd": {"momentum", "nesterov"},
+    "muon": {"momentum", "adam_lr", "betas", "eps"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer(Section):
+    prefix = "optimizer."
+    name: Literal["adam", "adamw", "lamb", "lion", "adagrad", "sgd", "muon"] = setting(
+        "adamw", "adam adds the weight decay to the gradient; adamw decouples it."
+    )
+    lr: float = setting(1e-3, "The learning rate; the peak, under a schedule.", least=0)
+    weight_decay: float = setting(0.0, "Weight decay.", least=0)
+    decay_matrices_only: bool = setting(False, "Spare biases and norm scales the decay.")
+    betas: tuple[float, float] = setting((0.9, 0.999), "Decay rates of the moments.")
+    eps: float | None = setting(
+        None, "Added to the root of the second moment. Default: 1e-8; adagrad 1e-10.", least=0
+    )
+    momentum: float | None = setting(None, "For sgd (default 0) and muon (0.95).", least=0)
+    nesterov: bool = setting(False, "Nesterov momentum, for sgd.")
+    min_trust: float = setting(0.01, "The lowest trust ratio, for lamb.", least=0)
+    max_trust: float = setting(10.0, "The highest trust ratio, for lamb.", least=0)
+    adam_lr: float | None = setting(
+        None, "For muon: the peak rate of the tensors that Adam updates. Default: lr.", least=0
+    )
+
+    def _check(self) -> None:
+        common = {"name", "lr", "weight_decay", "decay_matrices_only"}
+        self._refuse_unused(common | _OPTIMIZER_USES[self.name], f"optimizer.name={self.name}")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ConfigError(f"optimizer.betas is {self.betas}. Each must be from 0 to under 1.")
+        if self.eps == 0:
+            raise ConfigError("optimizer.eps is 0, which turns a zero gradient into NaN. Use 1e-8.")
+        if self.min_trust > self.max_trust:
+            raise ConfigError(
+                f"optimizer.min_trust={self.min_trust} is above max_trust={self.max_trust}. "
+                "Lower the one or raise the other."
+            )
+        if self.nesterov and not self.momentum:
+            raise ConfigError("optimizer.nesterov needs a momentum. Set optimizer.momentum=0.9.")
+
+
+_WARMUP = {"min_lr", "warmup_steps", "warmup_shape"}
+_SCHEDULE_USES = {
+    "constant": set(),
+    "warmup": _WARMUP,
+    "warmup_decay": _WARMUP | {"total_steps"},
+    "warmup_cosine": {"warmup_steps", "warmup_shape", "total_steps", "first_ratio", "final_ratio"},
+    "one_cycle": {"min_lr", "rise_steps", "fall_steps", "rise_stairs", "fall_stairs"}
+    | {"interval", "lr_decay", "cycle_beta1", "beta1_range", "beta1_growth"},
+    "range_test": {"interval", "growth", "staircase"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule(Section):
+    """DeepSpeed's rate schedules. They advance on each applied update, not on a skipped one."""
+
+    prefix = "schedule."
+    name: Literal[
+        "constant", "warmup", "warmup_decay", "warmup_cosine", "one_cycle", "range_test"
+    ] = setting("constant", "The shape. optimizer.lr is its peak; for range_test, its start.")
+    min_lr: float = setting(0.0, "The rate at the foot of the warm-up or the cycle.", least=0)
+    warmup_steps: int = setting(1000, "Length of the warm-up. Under 2 counts as 2.", least=0)
+    warmup_shape: Literal["log", "linear"] = setting("log", "How the warm-up rises.")
+    total_steps: int | None = setting(None, "Where the decay ends. Default: steps.", least=1)
+    first_ratio: float = setting(0.0, "warmup_cosine starts at this share of the peak.", least=0)
+    final_ratio: float = setting(1e-4, "warmup_cosine ends at this share of the peak.", least=0)
+    rise_steps: int = setting(2000, "one_cycle: steps up.", least=1)
+    fall_steps: int | None = setting(None, "one_cycle: steps down. Default: as up.", least=0)
+    rise_stairs: int = setting(0, "one_cycle: stairs up. 0 is smooth.", least=0)
+    fall_stairs: int | None = setting(None, "one_cycle: stairs down. Default: as up.", least=0)
+    interval: int | None = setting(
+        None, "The steps over which growth, lr_decay and beta1_growth apply once.", least=1
+    )
+    lr_decay: float = setting(0.0, "After the cycle: min_lr / (1 + this x intervals).", least=0)
+    cycle_beta1: bool = setting(True, "one_cycle moves beta1 against the rate; beta2 is 0.99.")
+    beta1_range: tuple[float, float] = setting((0.8, 0.9), "beta1 at the peak and at the foot.")
+    beta1_growth: float = setting(0.0, "After the cycle: beta1 x (1 + this x intervals).")
+    growth: float = setting(1.0, "range_test: lr x (1 + this x intervals).")
+    staircase: bool = setting(False, "range_test counts whole intervals only.")
+
+    def _check(self) -> None:
+        self._refuse_unused({"name"} | _SCHEDULE_USES[self.name], f"schedule.name={self.name}")
+        if self.name == "range_test" and self.interval is None:
+            raise ConfigError("range_test needs schedule.interval. Set it to a number of steps.")

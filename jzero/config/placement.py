@@ -1,0 +1,118 @@
+"""The settings that say where things live and run. None of them changes the result."""
+
+import dataclasses
+from typing import Literal
+
+from jzero.config.section import Section, setting
+from jzero.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch(Section):
+    """size = micro x accumulation x devices. Two give the third; with none, `step` decides."""
+
+    prefix = "batch."
+    size: int | None = setting(None, "Rows in one optimizer step, over all devices.", least=1)
+    micro: int | None = setting(None, "Rows that one device runs at a time.", least=1)
+    accumulation: int | None = setting(None, "Micro-batches per device and step.", least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Zero(Section):
+    prefix = "zero."
+    stage: Literal[0, 1, 2, 3] = setting(
+        0, "What is sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also parameters."
+    )
+    keep_whole_below: int = setting(
+        0, "At stage 3, parameters with fewer elements per layer stay on every device.", least=0
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Offload(Section):
+    """What is kept off the devices: in host memory (cpu), or in files (nvme)."""
+
+    prefix = "offload."
+    optimizer: Literal["none", "cpu", "nvme"] = setting(
+        "none", "Where the master weights and the optimizer's state live."
+    )
+    params: Literal["none", "cpu", "nvme"] = setting(
+        "none", "At stage 3, where the weights live until their layer runs."
+    )
+    gradients: Literal["none", "cpu"] = setting("none", "Where gradients accumulate.")
+    activations: Literal["none", "cpu"] = setting(
+        "none", "Where what a layer saves waits for the backward pass."
+    )
+    ratio: float = setting(1.0, "The share of the bytes that offload.optimizer moves.", least=0)
+    update: Literal["device", "host"] = setting(
+        "device", "With offload.optimizer=cpu, where the update's arithmetic runs."
+    )
+    slice_mib: float = setting(
+        64.0, "The most of one fp32 array that the update brings to a device at a time.", least=0
+    )
+    nvme_path: str | None = setting(None, "An existing folder for the swap files.")
+    buffer_mib: float = setting(
+        512.0, "Host memory for reading swap files ahead and writing them behind.", least=0
+    )
+
+    def _check(self) -> None:
+        if self.ratio > 1:
+            raise ConfigError(f"offload.ratio is {self.ratio}. Set it from 0 to 1.")
+        if self.optimizer == "none":
+            self._refuse("ratio", "offload.optimizer=none")
+        if self.optimizer != "cpu":
+            self._refuse("update", f"offload.optimizer={self.optimizer}")
+        if "nvme" not in (self.optimizer, self.params):
+            self._refuse("nvme_path", f"offload.optimizer={self.optimizer}")
+            self._refuse("buffer_mib", f"offload.optimizer={self.optimizer}")
+        elif not self.nvme_path:
+            raise ConfigError("Offload to nvme needs a folder. Set offload.nvme_path.")
+        if {self.optimizer, self.params, self.gradients} == {"none"}:
+            self._refuse("slice_mib", "offload.optimizer=none")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline(Section):
+    prefix = "pipeline."
+    stages: int = setting(1, "Groups of devices that each run a part of the model.", least=1)
+    schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = setting(
+        "1f1b", "The order of the passes."
+    )
+    chunks: int = setting(2, "interleaved: the parts of the model on each stage.", least=2)
+    split: Literal["cost", "parameters", "uniform"] = setting(
+        "cost", "What the stages get equal shares of: estimated work, parameters or layers."
+    )
+    layers: tuple[int, ...] = setting(
+        (), "In place of split, the layers in each part. A segment that does not repeat is one."
+    )
+
+    @property
+    def all_chunks(self) -> int:
+        return self.stages * (self.chunks if self.schedule == "interleaved" else 1)
+
+    def _check(self) -> None:
+        if self.stages == 1:
+            self._refuse_unused({"stages", "split"}, "pipeline.stages=1")
+        if self.schedule != "interleaved":
+            used = {"stages", "schedule", "split", "layers"}
+            self._refuse_unused(used, f"pipeline.schedule={self.schedule}")
+        if self.layers:
+            self._refuse_unused({"stages", "schedule", "chunks", "layers"}, "pipeline.layers")
+            if len(self.layers) != self.all_chunks or min(self.layers) < 1:
+                raise ConfigError(
+                    f"pipeline.layers is {self.layers}. Give {self.all_chunks} numbers of 1 or "
+                    "more: one for each stage, or each chunk if they are interleaved."
+                )
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh(Section):
+    """The devices that are left over from these and the pipeline split the batch."""
+
+    prefix = "mesh."
+    tensor: int = setting(1, "Devices that split each matmul between them.", least=1)
+    shard: int | None = setting(
+        None,
+        "ZeRO shards within groups of this size, which replicate. Default: one group.",
+        least=1,
+    )
