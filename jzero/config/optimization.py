@@ -1,4 +1,4 @@
-"""The settings of the arithmetic: precision, the optimizer and its schedule."""
+"""The settings of the arithmetic: precision, compression, the optimizer and its schedule."""
 
 import dataclasses
 from typing import Literal
@@ -45,6 +45,34 @@ class LossScale(Section):
             )
 
 
+@dataclasses.dataclass(frozen=True)
+class Compress(Section):
+    """ZeRO++. The 1-bit optimizers are chosen by `optimizer.name`."""
+
+    prefix = "compress."
+    weights: Literal["none", "int8"] = setting("none", "How all weights travel in a gather.")
+    frozen_weights: Literal["none", "int8"] = setting(
+        "none", "The same for frozen weights alone, at stage 3."
+    )
+    gradients: Literal["none", "int8", "int4"] = setting(
+        "none", "How gradients travel between hosts."
+    )
+    host_size: int = setting(
+        1, "Neighbouring shards on a fast link, which first sum their gradients exactly.", least=1
+    )
+    second_copy: bool = setting(
+        False, "At stage 3, each host gathers the weights once in a step and shards that copy."
+    )
+
+    def _check(self) -> None:
+        if self.second_copy and self.host_size == 1:
+            raise ConfigError(
+                "compress.second_copy is sharded within a host. "
+                "Set compress.host_size to the number of shards that one host holds."
+            )
+
+
+_ONE_BIT = {"betas", "eps", "freeze_step", "bias_correction"}
 _OPTIMIZER_USES = {
     "adam": {"betas", "eps"},
     "adamw": {"betas", "eps"},
@@ -53,15 +81,29 @@ _OPTIMIZER_USES = {
     "adagrad": {"eps"},
     "sgd": {"momentum", "nesterov"},
     "muon": {"momentum", "adam_lr", "betas", "eps"},
+    "onebit_adam": _ONE_BIT,
+    "onebit_lamb": _ONE_BIT
+    | {"min_trust", "max_trust", "trust_beta"}
+    | {"min_factor", "max_factor", "factor_change"},
+    "zero_one_adam": _ONE_BIT | {"variance_doubling", "sync_doubling", "max_sync_interval"},
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer(Section):
     prefix = "optimizer."
-    name: Literal["adam", "adamw", "lamb", "lion", "adagrad", "sgd", "muon"] = setting(
-        "adamw", "adam adds the weight decay to the gradient; adamw decouples it."
-    )
+    name: Literal[
+        "adam",
+        "adamw",
+        "lamb",
+        "lion",
+        "adagrad",
+        "sgd",
+        "muon",
+        "onebit_adam",
+        "onebit_lamb",
+        "zero_one_adam",
+    ] = setting("adamw", "adam adds the weight decay to the gradient; adamw decouples it.")
     lr: float = setting(1e-3, "The learning rate; the peak, under a schedule.", least=0)
     weight_decay: float = setting(0.0, "Weight decay.", least=0)
     decay_matrices_only: bool = setting(False, "Spare biases and norm scales the decay.")
@@ -71,11 +113,34 @@ class Optimizer(Section):
     )
     momentum: float | None = setting(None, "For sgd (default 0) and muon (0.95).", least=0)
     nesterov: bool = setting(False, "Nesterov momentum, for sgd.")
-    min_trust: float = setting(0.01, "The lowest trust ratio, for lamb.", least=0)
-    max_trust: float = setting(10.0, "The highest trust ratio, for lamb.", least=0)
+    min_trust: float = setting(0.01, "The lowest trust ratio, for both lambs.", least=0)
+    max_trust: float = setting(10.0, "The highest trust ratio, for both lambs.", least=0)
     adam_lr: float | None = setting(
         None, "For muon: the peak rate of the tensors that Adam updates. Default: lr.", least=0
     )
+    freeze_step: int = setting(
+        100000, "1-bit optimizers: the updates after which the second moment freezes.", least=1
+    )
+    bias_correction: bool = setting(
+        True, "1-bit optimizers: correct the moments as adamw and lamb do. DeepSpeed never does."
+    )
+    trust_beta: float = setting(0.9, "onebit_lamb: decay rate of the mean trust ratio.", least=0)
+    min_factor: float = setting(0.5, "onebit_lamb: the lowest factor on the frozen ratio.", least=0)
+    max_factor: float = setting(4.0, "onebit_lamb: the highest factor.", least=0)
+    factor_change: float = setting(
+        0.1, "onebit_lamb: the share by which the factor may change in a step.", least=0
+    )
+    variance_doubling: int = setting(
+        16, "zero_one_adam: exact steps until the interval between them doubles.", least=1
+    )
+    sync_doubling: int = setting(
+        32678, "zero_one_adam: steps until the interval between syncs doubles.", least=1
+    )
+    max_sync_interval: int = setting(16, "zero_one_adam: the longest such interval.", least=1)
+
+    @property
+    def is_one_bit(self) -> bool:
+        return "freeze_step" in _OPTIMIZER_USES[self.name]
 
     def _check(self) -> None:
         common = {"name", "lr", "weight_decay", "decay_matrices_only"}
@@ -84,11 +149,15 @@ class Optimizer(Section):
             raise ConfigError(f"optimizer.betas is {self.betas}. Each must be from 0 to under 1.")
         if self.eps == 0:
             raise ConfigError("optimizer.eps is 0, which turns a zero gradient into NaN. Use 1e-8.")
-        if self.min_trust > self.max_trust:
-            raise ConfigError(
-                f"optimizer.min_trust={self.min_trust} is above max_trust={self.max_trust}. "
-                "Lower the one or raise the other."
-            )
+        for name in ("trust", "factor"):
+            low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
+            if low > high:
+                raise ConfigError(
+                    f"optimizer.min_{name}={low} is above max_{name}={high}. "
+                    "Lower the one or raise the other."
+                )
+        if self.trust_beta >= 1:
+            raise ConfigError(f"optimizer.trust_beta is {self.trust_beta}. Set it under 1.")
         if self.nesterov and not self.momentum:
             raise ConfigError("optimizer.nesterov needs a momentum. Set optimizer.momentum=0.9.")
 

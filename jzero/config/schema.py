@@ -9,7 +9,7 @@ from jzero.config import deepspeed
 from jzero.config.data import Data
 from jzero.config.log import Log
 from jzero.config.model import Model
-from jzero.config.optimization import LossScale, Optimizer, Precision, Schedule
+from jzero.config.optimization import Compress, LossScale, Optimizer, Precision, Schedule
 from jzero.config.placement import Batch, Mesh, Offload, Pipeline, Zero
 from jzero.config.run import Checkpoint
 from jzero.config.section import Section, setting
@@ -33,6 +33,7 @@ class Config(Section):
     mesh: Mesh = Mesh()
     precision: Precision = Precision()
     loss_scale: LossScale = LossScale()
+    compress: Compress = Compress()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     model: Model = Model()

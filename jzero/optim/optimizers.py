@@ -6,6 +6,7 @@ import jax
 import optax
 
 from jzero.config.schema import Config, Optimizer
+from jzero.errors import ConfigError
 from jzero.optim import schedules, transforms
 from jzero.paths import PyTree, map_with_paths
 
@@ -70,6 +71,7 @@ def _rule(
             return transforms.scale_by_lamb(b1, b2, eps, rates, bounds, stacked)
         case "muon":
             return _muon(settings, adam, decay, is_matrix, stacked)
+    raise ConfigError(f"The engine cannot run optimizer.name={settings.name} yet.")
 
 
 def _muon(
