@@ -89,7 +89,7 @@ def test_deepspeed_file_as_people_write_it(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "device='cpu'"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "gpu"}}}, "device is 'gpu'"),
         ({"sequence_parallel_size": 2, "amp": {"enabled": True}}, "sequence_parallel_size=2, amp"),
         ({"optimizer": {"type": "Adamm"}}, "Did you mean 'adam"),
         ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1}}}, "set gradient_clipping"),

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import hjson
 
 from jzero.config import deepspeed_keys as keys
+from jzero.config.placement import Offload
 from jzero.config.section import convert
 from jzero.errors import ConfigError, suggest, warn
 from jzero.text import read_text
@@ -22,11 +23,12 @@ def translate(
     A batch, optimizer or schedule in the file replaces the base's as a whole, so that the run is
     the one that DeepSpeed would make.
     """
-    content = source if isinstance(source, Mapping) else _parse(source)
+    content = source if isinstance(source, Mapping) else parse(source)
     reader = _Reader(flatten(content), flatten(base or {}))
     reader.refuse_what_is_lacking()
     reader.read_direct()
     reader.read_mesh()
+    reader.read_offload()
     reader.read_precision()
     reader.read_optimizer()
     reader.read_schedule()
@@ -53,7 +55,7 @@ def nest(flat: Settings) -> dict[str, Any]:
     return tree
 
 
-def _parse(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+def parse(path: str | os.PathLike[str]) -> Mapping[str, Any]:
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         block: dict[str, Any] = {}
         for key, value in pairs:
@@ -164,6 +166,58 @@ class _Reader:
         key = "pipeline.activation_checkpoint_interval"
         if convert(self.take(key, 0), int, key):
             self.settings["recompute"] = "full"
+
+    def offload_device(self, block: str, *old_names: str) -> str | None:
+        """What the file asks for, if it says anything."""
+        key = f"zero_optimization.{block}.device"
+        device = self.take(key)
+        device = None if _is_auto(device) else device
+        if device is not None:
+            device = convert(device, Literal["none", "cpu", "nvme"], key)
+        for old in (f"zero_optimization.{name}" for name in old_names):
+            if (value := self.take(old)) is None or _is_auto(value):
+                continue
+            if convert(value, bool, old) and device not in (None, "cpu"):
+                raise ConfigError(f"{old} is true, but {key} is {device!r}. Remove {old}.")
+            device = "cpu" if convert(value, bool, old) else device or "none"
+        return device
+
+    def read_offload(self) -> None:
+        key = "zero_optimization.stage"
+        stage = convert(self.settings.get("zero.stage", 0), Literal[0, 1, 2, 3], key)
+        optimizer = self.offload_device("offload_optimizer", "cpu_offload")
+        params = self.offload_device("offload_param", "cpu_offload_param", "cpu_offload_params")
+        if params not in (None, "none") and stage != 3:
+            warn(f"offload_param acts only at ZeRO stage 3, so at stage {stage} it has no effect.")
+            params = "none"
+        chosen: Settings = {"optimizer": optimizer, "params": params}
+        if optimizer is not None:
+            chosen["gradients"] = "cpu" if optimizer != "none" and stage >= 2 else "none"
+        key = "activation_checkpointing.cpu_checkpointing"
+        if not _is_auto(value := self.take(key, "auto")):
+            chosen["activations"] = "cpu" if convert(value, bool, key) else "none"
+        self.settings |= {f"offload.{k}": v for k, v in chosen.items() if v is not None}
+        if optimizer not in (None, "none"):
+            ratio = self.take("zero_optimization.offload_optimizer.ratio", "auto")
+            self.settings |= {} if _is_auto(ratio) else {"offload.ratio": ratio}
+        if {optimizer, params} & {"cpu", "nvme"}:
+            key = "zero_optimization.sub_group_size"
+            if not _is_auto(size := self.take(key, "auto")):
+                own = convert(self.settings.get("offload.slice_mib", Offload.slice_mib), float, key)
+                self.settings["offload.slice_mib"] = min(own, 4 * convert(size, int, key) / 2**20)
+        blocks = {"offload_optimizer": optimizer, "offload_param": params}
+        self.read_nvme_path([block for block, device in blocks.items() if device == "nvme"])
+
+    def read_nvme_path(self, blocks: list[str]) -> None:
+        names = [f"zero_optimization.{block}.nvme_path" for block in blocks]
+        paths = [path for name in names if not _is_auto(path := self.take(name, "auto"))]
+        if paths:
+            self.settings["offload.nvme_path"] = paths[0]
+            if paths[-1] != paths[0]:
+                warn(f"jzero keeps all swap files in one folder: {paths[0]}, not {paths[-1]}.")
+        elif names and not self.settings.get("offload.nvme_path"):
+            self.settings["offload.nvme_path"] = "auto"
+            self.unfilled.append(names[0])
 
     def read_precision(self) -> None:
         enabled = []

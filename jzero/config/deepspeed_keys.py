@@ -136,17 +136,15 @@ NO_EFFECT = [
 
 # What jzero lacks: key -> the values that leave it off. Any other value is refused.
 LACKING: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(_under("zero_optimization", "offload_optimizer.device"), ("none",)),
-    **dict.fromkeys(_under("zero_optimization", "offload_param.device"), ("none",)),
     **dict.fromkeys(
         _under(
             "zero_optimization",
-            """cpu_offload cpu_offload_param cpu_offload_params zero_quantized_weights
+            """offload_optimizer.super_offload zero_quantized_weights
             zero_quantized_nontrainable_weights zero_quantized_gradients""",
         )
         + _under(
             "",
-            """activation_checkpointing.cpu_checkpointing fp16.auto_cast
+            """fp16.auto_cast
             fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads
             bf16.bf16_optimizer_states optimizer.params.amsgrad optimizer.params.eps_inside_sqrt
             optimizer.params.dampening optimizer.params.max_grad_norm""",

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -27,7 +28,14 @@ def load(
 ) -> Config:
     """Later arguments win over earlier ones. `overrides` maps dotted names to text."""
     changes = {name: _parse_override(name, text) for name, text in (overrides or {}).items()}
-    settings = _read_ml_collections(config_file, changes) if config_file else {}
+    settings = {}
+    if config_file:
+        is_resolved = config_file.lower().endswith(".json")
+        settings = (
+            _read_resolved(config_file)
+            if is_resolved
+            else _read_ml_collections(config_file, changes)
+        )
     if gin_files or gin_params:
         settings |= _read_gin(gin_files, gin_params)
     if deepspeed_file:
@@ -62,12 +70,27 @@ def _parse_override(name: str, text: str) -> Any:
     return convert(text, kinds[name], name)
 
 
+def as_json(config: Config) -> str:
+    """Every setting, in the form that `load` reads back from a .json file."""
+    settings = dataclasses.asdict(config)
+    if not config.unfilled:
+        del settings["unfilled"]
+    return json.dumps(settings, indent=2) + "\n"
+
+
+def _read_resolved(path: str) -> dict[str, Any]:
+    content = deepspeed.parse(path)
+    if content.keys() & {"train_batch_size", "train_micro_batch_size_per_gpu", "zero_optimization"}:
+        raise ConfigError(f"{path} is a DeepSpeed config. Pass it with --deepspeed, not --config.")
+    return deepspeed.flatten(content)
+
+
 def _read_ml_collections(path: str, changes: Mapping[str, Any]) -> dict[str, Any]:
     if not Path(path).is_file():
         raise ConfigError(f"There is no config file {path}. Try --config=configs/tiny.py.")
     if not path.endswith(".py"):
         raise ConfigError(
-            f"--config takes a Python file, not {path}. "
+            f"--config takes a Python file or a run's resolved config, not {path}. "
             "Pass a gin file with --gin_file, and DeepSpeed JSON with --deepspeed."
         )
     try:

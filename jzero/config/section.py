@@ -9,6 +9,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
+from jzero.config.code import Code
 from jzero.errors import ConfigError, suggest
 
 
@@ -142,4 +143,5 @@ _SCALARS: dict[type, tuple[Any, str]] = {
     int: (_to_int, "a whole number"),
     bool: (_to_bool, "true or false"),
     str: (os.fspath, "text"),
+    Code: (Code, "module:name, file.py:name, or a function at the top level of a module"),
 }

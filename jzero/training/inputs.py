@@ -2,20 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 
 from jzero import models
 from jzero.config import batch as batch_rules
+from jzero.config import files
 from jzero.config.schema import Config
 from jzero.data import tokenizer as tokenizers
 from jzero.engine.engine import Engine, initialize
-from jzero.errors import ConfigError
+from jzero.errors import ConfigError, JzeroError
 from jzero.layout.mesh import data_devices, make_mesh
 from jzero.models import hub
 from jzero.models.decoder import Decoder
 from jzero.paths import PyTree
 from jzero.training.feed import Feed
+
+RESOLVED_CONFIG = "resolved_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +46,20 @@ def load(config: Config) -> tuple[Inputs, PyTree | Callable[[jax.Array], PyTree]
     feed.require_vocabulary(model.vocab_size)
     engine = initialize(model, config=dataclasses.replace(config, steps=feed.steps))
     return Inputs(engine, model, tokenizer, feed), params
+
+
+def write_config(workdir: Path, config: Config) -> Path:
+    """Writes every setting to a file that `--config` takes, and returns its path."""
+    path = workdir / RESOLVED_CONFIG
+    partial = path.with_suffix(".partial")
+    try:
+        partial.write_text(files.as_json(config))
+        return partial.replace(path)
+    except OSError as cause:
+        raise JzeroError(
+            f"Cannot write {path}: {cause.strerror}. "
+            "Check the disk's free space and the folder's permissions, and run again."
+        ) from cause
 
 
 def _model(config: Config, vocab_size: int) -> tuple[Decoder, PyTree]:
