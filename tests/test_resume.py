@@ -1,5 +1,6 @@
 """`jzero train` when it is stopped, killed, or run again."""
 
+import contextlib
 import json
 import random
 import re
@@ -17,7 +18,7 @@ from reference import ROOT
 from jzero.checkpoint import series
 from jzero.checkpoint.files import Stored
 from jzero.cli.main import main
-from jzero.data.corpus import Corpus
+from jzero.training.feed import Feed
 from jzero.training.guards import StopSignals
 
 STEPS = 16
@@ -76,12 +77,18 @@ def on_batch(monkeypatch):
     """Calls a function with the place of each batch in the text, just before its step."""
 
     def install(fn):
-        def training_batch(self, step, size, seed, skip=0):
-            fn(skip)
-            return original(self, step, size, seed, skip)
+        def watched(batches, skip, size):
+            for i, batch in enumerate(batches):
+                fn(skip + i * size)
+                yield batch
 
-        original = Corpus.training_batch
-        monkeypatch.setattr(Corpus, "training_batch", training_batch)
+        @contextlib.contextmanager
+        def batches(self, skip, own=slice(None)):
+            with original(self, skip, own) as plain:
+                yield watched(plain, skip, self.size)
+
+        original = Feed.batches
+        monkeypatch.setattr(Feed, "batches", batches)
 
     return install
 
