@@ -1,35 +1,61 @@
 """Text to tokens and back: byte by byte, or by a Hugging Face tokenizer."""
 
+import abc
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from jzero.errors import InputError
-from jzero.text import read_text
+from jzero.text import expanded, read_text
+
+_MAIN, _CONFIG, _MODEL = "tokenizer.json", "tokenizer_config.json", "config.json"
+_NAMES, _TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
 
 
-class Tokenizer(Protocol):
+class Tokenizer(abc.ABC):
     vocab_size: int
+    start: tuple[int, ...] = ()  # the tokens before a document
+    end: tuple[int, ...] = ()  # and after it
+    special: tuple[str, ...] = ()  # the text of each special token
+    roles: Mapping[str, str] = {}  # such as {"eos_token": "</s>"}
+    # By name, as in tokenizer_config.json: "default", and perhaps "tool_use".
+    chat_templates: Mapping[str, str] = {}
 
-    def encode(self, text: str) -> np.ndarray: ...
+    @abc.abstractmethod
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """On all cores. No special token is added."""
 
-    def decode(self, tokens: np.ndarray) -> str: ...
+    @abc.abstractmethod
+    def decode(self, tokens: np.ndarray, special: bool = False) -> str: ...
 
+    @abc.abstractmethod
     def to_json(self) -> str:
         """The text of a Hugging Face tokenizer.json that gives the same tokens."""
 
+    def encode(self, text: str) -> np.ndarray:
+        return self.encode_all([text])[0]
 
-class Bytes:
+    def files(self) -> dict[str, str]:
+        """The text of each of its Hugging Face files, by name."""
+        return {}
+
+    def use_chat_template(self, template: str) -> None:
+        """In `files` too, so that an exported model is prompted as it was trained."""
+        self.chat_templates = {"default": template}
+
+
+class Bytes(Tokenizer):
     vocab_size = 256
 
-    def encode(self, text: str) -> np.ndarray:
-        return np.frombuffer(text.encode(), np.uint8)
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def decode(self, tokens: np.ndarray) -> str:
+    def decode(self, tokens: np.ndarray, special: bool = False) -> str:
         # A model with a larger vocabulary may go past the bytes. 0xFF is never valid UTF-8.
         return np.minimum(tokens, 0xFF).astype(np.uint8).tobytes().decode(errors="replace")
 
@@ -50,27 +76,72 @@ class Bytes:
         )
 
 
-class HuggingFace:
-    def __init__(self, path: Path) -> None:
-        self._text = text = read_text(path)
+class HuggingFace(Tokenizer):
+    def __init__(self, path: Path, others: Mapping[str, Path] | None = None) -> None:
+        """`others` are the files beside a tokenizer.json, by name."""
+        others = others or {}
+        self._files = {_MAIN: read_text(path)}
+        self._files |= {name: read_text(at) for name, at in others.items() if name != _MODEL}
         try:
             # The file may ask for padding and truncation, which are meant for single inputs.
-            description = json.loads(text) | {"padding": None, "truncation": None}
+            description = json.loads(self._files[_MAIN]) | {"padding": None, "truncation": None}
             tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
         except Exception as cause:  # the library has no error class of its own
             raise InputError(f"{path} is not a Hugging Face tokenizer.json: {cause}") from cause
         # tokenizers 1.0 encodes only once compiled, but transformers still pins an older release.
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        vocab = self._tokenizer.get_vocab()
+        self.vocab_size = max(vocab.values()) + 1
 
-    def encode(self, text: str) -> np.ndarray:
-        return np.asarray(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+        config = _object_in(others.get(_NAMES)) | _object_in(others.get(_CONFIG))
+        self.roles = self._roles(config, _object_in(others.get(_MODEL)))
+        added = (t["content"] for t in description.get("added_tokens", []) if t.get("special"))
+        self.special = tuple(sorted({*added, *self.roles.values()}))
+        if (eos := self.roles.get("eos_token")) in vocab:
+            self.end = (vocab[eos],)
+        framed, plain = self._tokenizer.encode("a").ids, self.encode("a").tolist()
+        self.start = tuple(framed[: framed.index(plain[0])]) if plain else ()
+        templates = self._files.get(_TEMPLATE) or config.get("chat_template") or []
+        if isinstance(templates, str):
+            templates = [{"name": "default", "template": templates}]
+        self.chat_templates = {entry["name"]: entry["template"] for entry in templates}
 
-    def decode(self, tokens: np.ndarray) -> str:
-        return self._tokenizer.decode(tokens.tolist())
+    def _roles(self, config: dict[str, Any], model: dict[str, Any]) -> dict[str, str]:
+        named: dict[str, Any] = {}
+        for role in ("bos_token", "eos_token"):  # GPT-2 names them only in the model's config
+            ids = model.get(f"{role}_id")
+            first = ids[0] if isinstance(ids, list) and ids else ids
+            if isinstance(first, int) and 0 <= first < self.vocab_size:
+                named[role] = self._tokenizer.id_to_token(first)
+        for role, token in config.items():
+            if role.endswith("_token") and token is not None:
+                named[role] = token.get("content") if isinstance(token, dict) else token
+        return {role: token for role, token in named.items() if token and isinstance(token, str)}
+
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        # Before tokenizers 1.0, the plain method also works out each token's place in the text.
+        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
+        return [np.asarray(e.ids, np.int32) for e in encode(list(texts), add_special_tokens=False)]
+
+    def decode(self, tokens: np.ndarray, special: bool = False) -> str:
+        return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=not special)
 
     def to_json(self) -> str:
-        return self._text
+        return self._files[_MAIN]
+
+    def files(self) -> dict[str, str]:
+        return dict(self._files)
+
+    def use_chat_template(self, template: str) -> None:
+        super().use_chat_template(template)
+        self._files[_TEMPLATE] = template  # it wins over the one in tokenizer_config.json
+
+
+def _object_in(path: Path | None) -> dict[str, Any]:
+    try:
+        return {} if path is None else {**json.loads(read_text(path))}
+    except (json.JSONDecodeError, TypeError) as cause:
+        raise InputError(f"{path} does not hold a JSON object: {cause}") from cause
 
 
 def load(source: str, find: Callable[[str, str], Path | None]) -> Tokenizer:
@@ -78,9 +149,17 @@ def load(source: str, find: Callable[[str, str], Path | None]) -> Tokenizer:
     if source == "bytes":
         return Bytes()
     if source.endswith(".json"):
-        return HuggingFace(Path(source))
-    if (path := find(source, "tokenizer.json")) is None:
+        file = expanded(source)
+        if file.name != _MAIN or not file.is_file():
+            return HuggingFace(file)
+        source = str(file.parent.absolute())
+    if (path := find(source, _MAIN)) is None:
         raise InputError(
             f"{source} has no tokenizer.json. Set data.tokenizer to a model that has, or to bytes."
         )
-    return HuggingFace(path)
+    others = {name: find(source, name) for name in (_CONFIG, _MODEL)}
+    for name in (_NAMES, _TEMPLATE):
+        # Many models lack these, and offline that cannot be told from a failed download.
+        with contextlib.suppress(InputError):
+            others[name] = find(source, name)
+    return HuggingFace(path, {name: at for name, at in others.items() if at is not None})
