@@ -118,6 +118,10 @@ class Stored:
             raise DamagedError(self.folder, f"{TOKENIZER} fails its checksum")
         return raw.decode()
 
+    def tokenizer_files(self) -> dict[str, str]:
+        """The text of each of the tokenizer's files, by name. `jzero.save` stores none."""
+        return {} if (text := self.tokenizer()) is None else {TOKENIZER: text}
+
     def _read_group(self, blanks: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
         keys = {name: self.tensors[name]["array"] for name in blanks}
         targets = {key: blanks[name] for name, key in keys.items() if key is not None}
