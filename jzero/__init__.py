@@ -7,6 +7,7 @@ from jzero.checkpoint.state import restore, save
 from jzero.config.schema import Config
 from jzero.engine.engine import Engine, initialize
 from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, JzeroWarning
+from jzero.processes.job import join_processes
 
 __all__ = [
     "Chain",
@@ -20,6 +21,7 @@ __all__ = [
     "Mean",
     "Segment",
     "initialize",
+    "join_processes",
     "models",
     "restore",
     "save",

@@ -1,6 +1,7 @@
-"""The settings that keep a run of `jzero train` alive."""
+"""The settings that keep a run alive."""
 
 import dataclasses
+from typing import Literal
 
 from jzero.config.section import Section, setting
 
@@ -16,4 +17,20 @@ class Checkpoint(Section):
     keep_every: int = setting(0, "Multiples of this step are saved too, and stay.", least=0)
     weights_from: str | None = setting(
         None, "A checkpoint whose weights start a new run, with a fresh optimizer."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Processes(Section):
+    """How the processes of one job find each other, and how long they wait."""
+
+    prefix = "processes."
+    cluster: Literal["environment", "detect", "none"] = setting(
+        "environment", "Read the launcher's variables, let JAX detect a cluster, or run alone."
+    )
+    timeout_seconds: float = setting(
+        30.0, "The job ends within this time when a process dies or never starts.", least=1
+    )
+    wait_seconds: float = setting(
+        600.0, "How long a process waits for the others to make the same call.", least=1
     )

@@ -11,7 +11,7 @@ from jzero.config.log import Log
 from jzero.config.model import Model
 from jzero.config.optimization import Compress, LossScale, Optimizer, Precision, Schedule
 from jzero.config.placement import Batch, Mesh, Offload, Pipeline, Zero
-from jzero.config.run import Checkpoint
+from jzero.config.run import Checkpoint, Processes
 from jzero.config.section import Section, setting
 from jzero.errors import ConfigError
 
@@ -40,6 +40,7 @@ class Config(Section):
     data: Data = Data()
     log: Log = Log()
     checkpoint: Checkpoint = Checkpoint()
+    processes: Processes = Processes()
     # Keys that a DeepSpeed file left to its caller. `initialize` names them.
     unfilled: tuple[str, ...] = ()
 

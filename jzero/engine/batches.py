@@ -1,5 +1,6 @@
 """Checks a user's batch, and puts it on the devices."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from jzero.errors import InputError
 from jzero.paths import PyTree, leaf_paths
+from jzero.processes import job
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array, jax.ShapeDtypeStruct)
 
@@ -36,9 +38,54 @@ def checked(batch: PyTree) -> tuple[PyTree, int]:
 
 
 def place(batch: PyTree, sharding: jax.sharding.Sharding) -> PyTree:
+    if not sharding.is_fully_addressable:
+        return _place_across_processes(batch, sharding)
     # A device may read a NumPy array after the step has returned, when its owner has refilled it.
     copied = jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, batch)
     return jax.device_put(copied, sharding)
+
+
+def own_rows(sharding: jax.sharding.Sharding, rows: int) -> slice:
+    """The part of a global batch of `rows` that this process's devices read."""
+    indices = sharding.addressable_devices_indices_map((rows,)).values()
+    spans = [range(rows)[index[0]] for index in indices if index]
+    return slice(min(span.start for span in spans), max(span.stop for span in spans))
+
+
+def from_own_rows(batch: PyTree, sharding: jax.sharding.Sharding, rows: int) -> PyTree:
+    """The global batch, from each process's `own_rows` of it."""
+    first = own_rows(sharding, rows).start
+
+    def spread(own: np.ndarray) -> jax.Array:
+        def shard(index: Any) -> np.ndarray:
+            span = range(rows)[index[0]]
+            return np.array(own[span.start - first : span.stop - first])
+
+        return jax.make_array_from_callback((rows, *own.shape[1:]), sharding, shard)
+
+    return batch if sharding.is_fully_addressable else jax.tree.map(spread, batch)
+
+
+def _place_across_processes(batch: PyTree, sharding: jax.sharding.Sharding) -> PyTree:
+    def on_host(x: Any) -> Any:
+        return x if isinstance(x, jax.Array) and not x.is_fully_addressable else np.asarray(x)
+
+    def summary(x: Any) -> list[Any]:
+        return [x.shape, zlib.crc32(x.tobytes()) if isinstance(x, np.ndarray) else None]
+
+    def spread(x: Any) -> jax.Array:
+        if isinstance(x, jax.Array):
+            return jax.device_put(x, sharding)
+        return from_own_rows(x[own_rows(sharding, len(x))], sharding, len(x))
+
+    batch = jax.tree.map(on_host, batch)
+    everyone = job.meet("a batch", [summary(x) for x in jax.tree.leaves(batch)])
+    if others := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
+        raise InputError(
+            f"Process {others[0]} has passed another batch than process 0. Pass the whole global "
+            "batch in each, or join their own rows with jax.make_array_from_process_local_data."
+        )
+    return jax.tree.map(spread, batch)
 
 
 def shapes(batch: PyTree, sharding: jax.sharding.Sharding) -> PyTree:
