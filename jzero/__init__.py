@@ -1,6 +1,6 @@
 """ZeRO training in JAX, where layout never changes the answer."""
 
-from jzero import models
+from jzero import gpu, models
 from jzero.chain.chain import Chain, Segment
 from jzero.chain.loss import Mean
 from jzero.checkpoint.state import restore, save
@@ -20,6 +20,7 @@ __all__ = [
     "JzeroWarning",
     "Mean",
     "Segment",
+    "gpu",
     "initialize",
     "join_processes",
     "models",

@@ -11,17 +11,21 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jzero.chain.chain import Chain, as_chain, bind
 from jzero.config import batch as batch_rules
-from jzero.config.schema import Batch, Config, Optimizer, Schedule
+from jzero.config.schema import Batch, Config, Offload, Optimizer, Schedule
 from jzero.engine import batches
 from jzero.engine.hazards import refuse_permutes_within_a_stage
 from jzero.engine.program import Health, Program, Recipe
-from jzero.engine.state import State, best_copies, shapes_of, store, to_host
+from jzero.engine.state import State, best_copies, loaded, shapes_of, to_host
 from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, warn
 from jzero.layout.layout import Frozen, Layout, TensorRule
 from jzero.layout.mesh import data_devices, make_mesh
+from jzero.offload.folder import SwapFolder
+from jzero.offload.limits import warn_of_limits
+from jzero.offload.swap import SwapSpace
 from jzero.optim import schedules
 from jzero.paths import PyTree, is_function, leaf_paths
 from jzero.pipeline.partition import partition
+from jzero.processes import job
 
 
 @jax.tree_util.register_pytree_node_class
@@ -69,6 +73,8 @@ def initialize(
             f"config is a {type(config).__name__}. Pass a jzero.Config; "
             "jzero.Config.from_deepspeed reads a DeepSpeed dict or file."
         )
+    job.join_processes(config)
+    job.agree_on_config(config)
     _check_optimizer(optimizer, config)
     chain = as_chain(model)
     if config.recompute == "full" and len(chain.segments) == 1:
@@ -77,12 +83,20 @@ def initialize(
             "nothing. Write the model as a jzero.Chain, or put jax.checkpoint around its layers."
         )
     mesh = make_mesh(devices, config)
+    job.agree_on_mesh(mesh)
     # Where the layers are known already, a pipeline that cannot work is refused now, not in `init`.
     shapes = {} if chain is not model else chain.param_shapes()
     if config.pipeline.stages > 1 and shapes is not None:
         partition(bind(chain, shapes), config.pipeline)
     tensor_rule = tensor_rule or chain.tensor_rule(config.mesh.tensor)
-    return Engine(Recipe(chain, optimizer, config, mesh, frozen, tensor_rule))
+    swap = _swap_space(config.offload)
+    return Engine(Recipe(chain, optimizer, config, mesh, frozen, tensor_rule, swap))
+
+
+def _swap_space(offload: Offload) -> SwapSpace | None:
+    if offload.nvme_path is None:
+        return None
+    return SwapSpace(SwapFolder(offload.nvme_path), int(offload.buffer_mib * 2**20))
 
 
 def _check_optimizer(optimizer: Any, config: Config) -> None:
@@ -137,16 +151,20 @@ class Engine:
         `params` is a tree of arrays, which is copied, or a function of a random key, which runs
         sharded. A tree of `jax.ShapeDtypeStruct` gives a state of shapes, for `lower`.
         """
+        job.meet("engine.init")
         key = jax.random.key(self.config.seed)
         shapes = shapes_of(jax.eval_shape(params, key) if is_function(params) else params)
         if self._bound is None or _describe(shapes) != _describe(self._bound.shapes):
             self._bound = Program(self._recipe, shapes)
         program, self._health = self._bound, None
+        leaves = [] if is_function(params) else jax.tree.leaves(params)
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+            return program.keeper.shapes
+        warn_of_limits(program.layout)
+        program.keeper.require_room()
         if is_function(params):
-            return program.start(*program.store(params)(key))
-        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
-            return program.abstract_state()
-        return program.start(*store(program.layout, params))
+            return program.start(*program.made(params, key))
+        return program.start(*program.keeper.store(map(to_host, leaves)))
 
     def step(self, state: State, batch: PyTree) -> tuple[State, Metrics]:
         """One optimizer step on one global batch. `state` is donated: use the one returned.
@@ -154,10 +172,12 @@ class Engine:
         A last batch may have fewer rows than `batch.size`. If the loss or the gradient is not
         finite, the step is skipped; when steps can only be skipped, it raises `DivergedError`.
         """
+        job.meet("engine.step")
         batch, rows = self._checked(batch)
         micro = batch_rules.training_micro(self.config.batch, self._devices, rows)
         self._check_state(state)
-        state, metrics, health = self._run(self._program.step, state, batch, micro)
+        new, metrics, health = self._run(self._program.step, state, batch, micro)
+        state = self._program.keeper.returned(state, new)
         # Waiting for the step before this one keeps the device busy, and still tells whether
         # this one can be fatal. It also bounds the queue, which JAX 0.10's CPU backend needs.
         earlier, self._health = self._health, health
@@ -172,10 +192,11 @@ class Engine:
         micro = batch_rules.training_micro(self.config.batch, self._devices, rows)
         self._check_state(state)
         batch = batches.shapes(batch, self._program.rows)
-        return self._program.step.lower(state, batch, micro)
+        return self._program.step.lower(self._program.keeper.passed(state), batch, micro)
 
     def evaluate(self, state: State, batch: PyTree) -> Metrics:
         """`loss` and `aux` of a batch of any size that the devices divide. The key is None."""
+        job.meet("engine.evaluate")
         batch, rows = self._checked(batch)
         micro = batch_rules.fitting_micro(self.config.batch, self._devices, rows)
         self._check_state(state)
@@ -191,6 +212,7 @@ class Engine:
                 "The loss fails with key=None, so `evaluate` passes a key and dropout stays on. "
                 "To switch it off, skip dropout when key is None."
             )
+        self._program.keeper.settle(state, metrics)
         return Metrics(jax.block_until_ready(metrics))
 
     def apply(self, state: State, fn: Callable[[PyTree, PyTree], PyTree], batch: PyTree) -> PyTree:
@@ -198,37 +220,42 @@ class Engine:
 
         It compiles once for each function object, so define `fn` outside your loop.
         """
+        job.meet("engine.apply")
         self._check_state(state)
         batch, rows = batches.checked(batch)
         self._recipe.chain.check_batch(batch, for_loss=False)
         splits = rows % self._devices == 0
         sharding = self._program.rows if splits else NamedSharding(self._mesh, PartitionSpec())
-        outputs = self._program.apply(state, fn, batches.place(batch, sharding))
+        weights = tuple(map(loaded, state.weights))
+        outputs = self._program.apply(weights, fn, batches.place(batch, sharding))
         return jax.block_until_ready(outputs)
 
     def params(self, state: State) -> PyTree:
         """The user's tree with the master weights, as NumPy arrays on the host."""
+        job.meet("engine.params")
         self._check_state(state)
         leaves = map(_unpadded_on_host, best_copies(state), best_copies(self._program.tilings))
         return self.layout.tree.unflatten(leaves)
 
     def optimizer_state(self, state: State) -> PyTree:
         """The optimizer's state as optax made it, as NumPy arrays on the host."""
+        job.meet("engine.optimizer_state")
         self._check_state(state)
         leaves = map(_unpadded_on_host, state.moments, self._program.tilings.moments)
         return self._program.optimizer.state_tree.unflatten(leaves)
 
     def edit(self, state: State, fn: Callable[[PyTree], PyTree]) -> State:
         """Replaces the parameters with `fn(params)`, run sharded. The optimizer state stays."""
+        job.meet("engine.edit")
         self._check_state(state)
         program = self._program
 
-        def edited(state: State) -> PyTree:
-            params = fn(program.layout.tree.unflatten(program.master_leaves(state)))
+        def checked(params: PyTree) -> PyTree:
+            params = fn(params)
             _require_same_tree(shapes_of(params), program.shapes)
             return params
 
-        weights, master = program.store(edited)(state)
+        weights, master = program.edited(checked, state)
         return dataclasses.replace(state, weights=weights, master=master)
 
     def _checked(self, batch: PyTree) -> tuple[PyTree, int]:
@@ -237,7 +264,7 @@ class Engine:
         return batch, rows
 
     def _run(self, compiled: Any, state: State, batch: PyTree, *static: Any) -> Any:
-        batch = batches.place(batch, self._program.rows)
+        state, batch = self._program.keeper.passed(state), batches.place(batch, self._program.rows)
         if self.config.pipeline.stages > 1 and self.config.mesh.tensor > 1:
             signature = compiled, static, *(jax.typeof(leaf) for leaf in jax.tree.leaves(batch))
             if signature not in self._safe:

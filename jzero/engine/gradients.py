@@ -9,9 +9,11 @@ from jax import lax
 
 from jzero.chain.chain import Key
 from jzero.chain.loss import Terms, weights_of
+from jzero.config.schema import Config
 from jzero.graph import reads_first_argument
 from jzero.layout.layout import Tensor
 from jzero.layout.mesh import DATA, PIPE
+from jzero.offload.plan import MEMORIES
 from jzero.paths import PyTree
 from jzero.pipeline.exchange import Exchange
 from jzero.pipeline.executor import Executor, GradientExecutor
@@ -48,7 +50,7 @@ class Passes:
         terms, _ = Executor(*self._arguments("forward")).run()
         return self._over_devices(terms)
 
-    def backward(self, schedule: str, scale: jax.Array) -> tuple[Terms, Gradients]:
+    def backward(self, config: Config, scale: jax.Array) -> tuple[Terms, Gradients]:
         """The loss, and `scale` times its gradient, tiled like the optimizer state."""
         reduction = DenseReduction(self._exchange.tensors, self._exchange.home)
         # Starting from scale / count, rather than dividing at the end, keeps fp16 sums in range.
@@ -56,7 +58,10 @@ class Passes:
         d_totals = scale * weights_of(counts)
         d_terms = [d_totals, -d_totals * totals * weights_of(counts)]
         executor = GradientExecutor(
-            *self._arguments(schedule), reduction=reduction, d_terms=d_terms
+            *self._arguments(config.pipeline.schedule),
+            reduction=reduction,
+            d_terms=d_terms,
+            saves_to=MEMORIES[config.offload.activations],
         )
         terms, sums = executor.run()
         return self._over_devices(terms), self._exchange.hand_back(reduction.finish(sums))

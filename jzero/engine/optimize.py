@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jzero.config.schema import Config
 from jzero.engine.state import State, best_copies, tilings_of
 from jzero.errors import InputError, warn
 from jzero.graph import Graph
 from jzero.layout.layout import FP32, Layout
 from jzero.layout.tiling import Tiling
+from jzero.offload.plan import place_optimizer
+from jzero.offload.shards import is_away
 from jzero.optim.optimizers import learning_rate_in
 from jzero.paths import PyTree
 from jzero.zero.dataflow import Dataflow
@@ -37,10 +40,10 @@ class ShardedOptimizer:
     """An optax optimizer, traced once on the user's tree and then run on shards."""
 
     def __init__(
-        self, optimizer: optax.GradientTransformation, layout: Layout, clip_norm: float
+        self, optimizer: optax.GradientTransformation, layout: Layout, config: Config
     ) -> None:
         self._optimizer = optax.with_extra_args_support(optimizer)
-        self._clip_norm, self.layout = clip_norm, layout
+        self._clip_norm, self._offload, self.layout = config.clip_norm, config.offload, layout
         self._trained = trained = {i: t for i, t in enumerate(layout.tensors) if t.trainable}
 
         def shapes(dtypes: dict[int, Any]) -> dict[int, Any]:
@@ -71,7 +74,7 @@ class ShardedOptimizer:
             same=[(write.value, write.over) for write in self._writes],
         )
         tiled = tuple((self._flow.tiling(value), value.dtype) for value in old.moments)
-        self.layout = dataclasses.replace(layout, moments=tiled)
+        self.layout = place_optimizer(dataclasses.replace(layout, moments=tiled), config.offload)
 
     def _as_tree(self, arrays: dict[int, Any]) -> PyTree:
         return self.layout.trainable_tree(map(arrays.get, range(len(self.layout.tensors))))
@@ -129,20 +132,25 @@ class ShardedOptimizer:
             )
 
     def init(self, master: list[jax.Array]) -> tuple[jax.Array, ...]:
-        """The padded optimizer state for the parameters `master`, in true shapes. Call in `jit`."""
+        """The leaves of the optimizer's state for the parameters `master`, all in true shapes."""
         state = self._optimizer.init(self.layout.trainable_tree(master))
         pairs = zip(jax.tree.leaves(state), self.layout.moments, strict=True)
-        return tuple(tiling.pad(jnp.asarray(x, dtype)) for x, (tiling, dtype) in pairs)
+        return tuple(jnp.asarray(x, dtype) for x, (_, dtype) in pairs)
 
-    def update(self, state: State, grads: Gradients, loss: jax.Array) -> tuple[State, Report]:
+    def update(
+        self, state: State, grads: Gradients, metrics: dict[str, Any]
+    ) -> tuple[State, Report]:
         """Per-shard. `grads` are scaled, and tiled like the optimizer state."""
-        args = (self._arrays(state), grads, loss, state.scaling.scale)
+        args = (self._arrays(state), grads, metrics["loss"], state.scaling.scale)
         reduced = {i: tensor.optimizer for i, tensor in self._trained.items()}
         tilings = (self._arrays(tilings_of(self.layout)), reduced, Tiling(()), Tiling(()))
-        inputs = zip(jax.tree.leaves(args), jax.tree.leaves(tilings), strict=True)
+        inputs = zip(jax.tree.leaves(args, is_away), jax.tree.leaves(tilings), strict=True)
         with jax.named_scope("update"):
-            update = Update(self._flow, dict(zip(self._flow.graph.inputs, inputs, strict=True)))
-            new = jax.tree.unflatten(jax.tree.structure(args[0]), update.write(self._writes))
+            given = dict(zip(self._flow.graph.inputs, inputs, strict=True))
+            update = Update(self._flow, given, self._offload)
+            report = jax.tree.map(update.whole, self._report)
+            written = update.write(self._writes, earlier=(metrics, report))
+        new = jax.tree.unflatten(jax.tree.structure(tilings[0]), written)
         weights = new.master | new.weights
         return dataclasses.replace(
             state,
@@ -151,7 +159,7 @@ class ShardedOptimizer:
                 new.master[i] if i in new.weights else None for i in range(len(state.master))
             ),
             moments=new.moments,
-        ), jax.tree.map(update.whole, self._report)
+        ), report
 
     def _arrays(self, state: State) -> _Arrays:
         best = best_copies(state)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -14,12 +15,16 @@ from jax.sharding import PartitionSpec as P
 from jzero.chain.chain import Chain, Key, bind
 from jzero.chain.loss import Terms, weights_of
 from jzero.config.schema import Config
+from jzero.engine import staging
 from jzero.engine.gradients import Passes
+from jzero.engine.keeper import Keeper
 from jzero.engine.optimize import ShardedOptimizer
-from jzero.engine.state import State, best_copies, shardings_of, store, tilings_of, true_shapes
-from jzero.layout.layout import Frozen, TensorRule, plan_layout
-from jzero.layout.mesh import AXES, DATA, TENSOR
-from jzero.layout.tiling import pad_axes, trim_axes
+from jzero.engine.state import State, best_copies, is_key, store, to_host, true_shapes
+from jzero.graph import Graph
+from jzero.layout.layout import FP32, Frozen, TensorRule, plan_layout
+from jzero.layout.mesh import AXES, DATA, TENSOR, is_compile_only
+from jzero.offload.plan import place_tensors
+from jzero.offload.swap import SwapSpace
 from jzero.optim.loss_scale import LossScaler
 from jzero.optim.optimizers import build_optimizer
 from jzero.paths import PyTree
@@ -27,6 +32,8 @@ from jzero.pipeline.partition import Partition, partition, waits_for_batch
 from jzero.zero.segments import ShardedLink, traced_costs
 
 _TRAINING_STREAM = 2**31 - 1  # keeps the steps' keys apart from those that `init` splits off
+
+_Parameters = tuple[tuple[Any, ...], tuple[Any, ...]]  # (weights, master)
 
 
 class Health(NamedTuple):
@@ -43,11 +50,12 @@ class Recipe(NamedTuple):
     mesh: Mesh
     frozen: Frozen
     tensor_rule: TensorRule | None
+    swap: SwapSpace | None
 
 
 class Program:
     def __init__(self, recipe: Recipe, shapes: PyTree) -> None:
-        chain, optimizer, config, mesh, frozen, tensor_rule = recipe
+        chain, optimizer, config, mesh, frozen, tensor_rule, swap = recipe
         self.shapes, self._config, self._mesh = shapes, config, mesh
         self._partition = partition(bind(chain, shapes), config.pipeline)
         layout = plan_layout(
@@ -59,11 +67,12 @@ class Program:
             config,
             mesh,
         )
+        layout = place_tensors(layout, config)
         if optimizer is None:
             is_stack = layout.trainable_tree(t.parameter.stacked for t in layout.tensors)
             trained = layout.trainable_tree(jax.tree.leaves(shapes))
             optimizer = build_optimizer(config, trained, is_stack)
-        self.optimizer = ShardedOptimizer(optimizer, layout, config.clip_norm)
+        self.optimizer = ShardedOptimizer(optimizer, layout, config)
         self.optimizer.warn_of_surprises()
         self.layout = self.optimizer.layout
         self._is_cut_late = waits_for_batch(self._partition.links, config.pipeline)
@@ -73,16 +82,18 @@ class Program:
         on_stage = [tensor.on_stage() for tensor in layout.tensors]
         self._links = [ShardedLink(k, on_stage, config.recompute) for k in self._partition.links]
 
-        self.tilings = tilings_of(self.layout)
-        self._specs = jax.tree.map(lambda tiling: tiling.manual_spec, self.tilings)
-        self.shardings = state = shardings_of(self.tilings, mesh)
+        self.keeper = keeper = Keeper(self.layout, self._stored_shapes(), swap)
+        self.tilings, self.shardings, self.keep = keeper.tilings, keeper.shardings, keeper.keep
+        state = keeper.passed_shardings
         self.rows, everywhere = NamedSharding(mesh, P(DATA)), NamedSharding(mesh, P())
         # This pass aborts the CPU backend on a bf16 sum, once `tensor` is left to XLA.
         is_at_risk = mesh.shape[TENSOR] > 1 and mesh.devices.flat[0].platform == "cpu"
         options = {"xla_disable_hlo_passes": "all-reduce-promotion"} if is_at_risk else None
+        # Described devices would drop the memory kinds from these.
+        inputs: Any = {} if is_compile_only(mesh) else {"in_shardings": (state, self.rows)}
         self.step = jax.jit(
             self._step,
-            in_shardings=(state, self.rows),
+            **inputs,
             out_shardings=(state, everywhere, everywhere),
             static_argnums=2,
             donate_argnums=0,
@@ -90,10 +101,43 @@ class Program:
         )
         self.evaluate = jax.jit(self._evaluate, static_argnums=(2, 3), compiler_options=options)
         self.apply = jax.jit(self._apply, static_argnums=1)
-        fresh = dataclasses.replace(state, weights=(), master=())
+        fresh = dataclasses.replace(keeper.shardings, weights=(), master=())
+        if keeper.is_off_device:
+            fresh = dataclasses.replace(fresh, moments=())
         self._fresh = jax.jit(self._fresh_state, out_shardings=fresh)
 
-    def store(self, fn: Callable[..., PyTree]) -> Any:
+    def made(self, fn: Callable[[jax.Array], PyTree], key: jax.Array) -> _Parameters:
+        """The parameters that `fn` makes from `key`."""
+        if self.keeper.is_off_device:
+            results = staging.each_result(Graph(fn, key), lambda _: key)
+            return self.keeper.store(map(np.asarray, results))
+        return self._stored(fn)(key)
+
+    def edited(self, fn: Callable[[PyTree], PyTree], state: State) -> _Parameters:
+        if self.keeper.is_off_device:
+            results = staging.each_result(Graph(fn, self.shapes), self._loader(state))
+            return self.keeper.store(map(np.asarray, results))
+        return self._stored(lambda s: fn(self.layout.tree.unflatten(self._master_leaves(s))))(state)
+
+    def start(self, weights: tuple[Any, ...], master: tuple[Any, ...]) -> State:
+        """The state before the first step."""
+        blank: Any = None
+        stored = State(blank, blank, weights, master, (), blank)
+        if not self.keeper.is_off_device:
+            return dataclasses.replace(self._fresh(stored), weights=weights, master=master)
+        graph = Graph(self.optimizer.init, jax.tree.leaves(self.shapes))
+        results = staging.each_result(graph, self._loader(stored))
+        moments = tuple(
+            self.keep(tiling.pad(x), tiling)
+            if is_key(x)
+            else self.keeper.place(np.asarray(x), tiling, dtype)
+            for x, (tiling, dtype) in zip(results, self.layout.moments, strict=True)
+        )
+        return dataclasses.replace(
+            self._fresh(None), weights=weights, master=master, moments=moments
+        )
+
+    def _stored(self, fn: Callable[..., PyTree]) -> Any:
         """`fn`, compiled to return the parameters that it makes as sharded `(weights, master)`."""
 
         def stored(*args: Any) -> Any:
@@ -102,46 +146,49 @@ class Program:
 
         return jax.jit(stored, out_shardings=(self.shardings.weights, self.shardings.master))
 
-    def start(self, weights: tuple[Any, ...], master: tuple[Any, ...]) -> State:
-        """The state before the first step."""
-        blank: Any = None
-        state = self._fresh(State(blank, blank, weights, master, (), blank))
-        return dataclasses.replace(state, weights=weights, master=master)
-
-    def abstract_state(self) -> State:
-        state = jax.eval_shape(lambda p: self.start(*store(self.layout, p)), self.shapes)
-        return jax.tree.map(
-            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            state,
-            self.shardings,
-        )
-
-    def master_leaves(self, state: State) -> list[jax.Array]:
+    def _master_leaves(self, state: State) -> list[jax.Array]:
         return true_shapes(best_copies(state), best_copies(self.tilings))
 
-    def _fresh_state(self, stored: State) -> State:
+    def _loader(self, state: State) -> Callable[[int], np.ndarray]:
+        """Gives a leaf of the user's tree, on the host."""
+        arrays, tilings = best_copies(state), best_copies(self.tilings)
+        types = [leaf.dtype for leaf in jax.tree.leaves(self.shapes)]
+        return lambda i: tilings[i].unpad(to_host(arrays[i])).astype(types[i], copy=False)
+
+    def _fresh_state(self, stored: State | None) -> State:
+        """Without the parameters. For None, also without the optimizer's state."""
         key = jax.random.fold_in(jax.random.key(self._config.seed), _TRAINING_STREAM)
-        moments = self.optimizer.init(self.master_leaves(stored))
-        return State(jnp.int32(0), jax.random.key_data(key), (), (), moments, self.scaler.init())
+        moments = () if stored is None else self.optimizer.init(self._master_leaves(stored))
+        padded = tuple(t.pad(x) for x, (t, _) in zip(moments, self.layout.moments, strict=False))
+        return State(jnp.int32(0), jax.random.key_data(key), (), (), padded, self.scaler.init())
+
+    def _stored_shapes(self) -> State:
+        def like(tiling: Any, dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(tiling.padded_shape, dtype)
+
+        tensors = self.layout.tensors
+        return dataclasses.replace(
+            jax.eval_shape(self._fresh_state, None),
+            weights=tuple(like(t.parameter, t.dtype) for t in tensors),
+            master=tuple(like(t.optimizer, FP32) if t.has_master else None for t in tensors),
+            moments=tuple(like(*moment) for moment in self.layout.moments),
+        )
 
     def _per_shard(self, fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
         """`fn(state, batch)` on each device's shards, which look whole along `tensor`."""
 
         def unpadded(state: State, batch: PyTree) -> Any:
-            return fn(self._along_tensor(trim_axes, state), batch)
+            return fn(self.keeper.opened(state), batch)
 
         manual = set(AXES) - ({TENSOR} if self._mesh.shape[TENSOR] > 1 else set())
         return jax.shard_map(
             unpadded,
             mesh=self._mesh,
-            in_specs=(self._specs, P(DATA)),
+            in_specs=(self.keeper.manual_specs, P(DATA)),
             out_specs=out_specs,
             axis_names=frozenset(manual),
             check_vma=False,
         )
-
-    def _along_tensor(self, resize: Callable[..., jax.Array], state: State) -> State:
-        return jax.tree.map(lambda x, tiling: resize(x, tiling.tensor_padding), state, self.tilings)
 
     def _cut(self, chosen: Partition) -> None:
         self._partition = chosen
@@ -160,13 +207,13 @@ class Program:
         self, state: State, batch: PyTree, micro: int
     ) -> tuple[State, dict[str, Any], Health]:
         step = functools.partial(self._shard_step, micro)
-        return self._per_shard(step, (self._specs, P(), P()))(state, batch)
+        return self._per_shard(step, (self.keeper.manual_specs, P(), P()))(state, batch)
 
     def _shard_step(self, micro: int, state: State, batch: PyTree) -> tuple[State, Any, Health]:
         passes = self._passes(state, batch, micro, _step_key(state))
-        terms, grads = passes.backward(self._config.pipeline.schedule, state.scaling.scale)
+        terms, grads = passes.backward(self._config, state.scaling.scale)
         metrics = _loss_metrics(terms)
-        new, report = self.optimizer.update(state, grads, metrics["loss"])
+        new, report = self.optimizer.update(state, grads, metrics)
         scaling = self.scaler.update(state.scaling, report.skipped)
         health = Health(
             stuck=report.skipped & self.scaler.is_last_chance(state.scaling),
@@ -174,7 +221,7 @@ class Program:
         )
         new = dataclasses.replace(new, step=state.step + 1, scaling=scaling)
         return (
-            self._along_tensor(pad_axes, new),
+            self.keeper.closed(new),
             {**metrics, **report._asdict(), "loss_scale": scaling.scale},
             health,
         )
@@ -186,10 +233,13 @@ class Program:
 
         return self._per_shard(evaluate, P())(state, batch)
 
-    def _apply(self, state: State, fn: Callable[[PyTree, PyTree], PyTree], batch: PyTree) -> PyTree:
+    def _apply(
+        self, weights: tuple[Any, ...], fn: Callable[[PyTree, PyTree], PyTree], batch: PyTree
+    ) -> PyTree:
         # `fn` is no chain, so XLA places the gathers.
-        weights = true_shapes(state.weights, self.tilings.weights)
-        return fn(self.layout.tree.unflatten(weights), batch)
+        if self._config.offload.params != "none":
+            weights = jax.device_put(weights, jax.memory.Space.Device)
+        return fn(self.layout.tree.unflatten(true_shapes(weights, self.tilings.weights)), batch)
 
 
 def _step_key(state: State) -> jax.Array:

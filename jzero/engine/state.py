@@ -13,7 +13,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from jzero.errors import InputError
 from jzero.layout.layout import FP32, Layout
-from jzero.layout.tiling import Tiling
+from jzero.layout.tiling import Memory, Tiling
+from jzero.offload.swapped import Swapped
 from jzero.optim.loss_scale import ScaleState
 from jzero.paths import PyTree, map_with_paths
 
@@ -22,6 +23,8 @@ from jzero.paths import PyTree, map_with_paths
 @dataclasses.dataclass(frozen=True)
 class State:
     """Everything that changes in training, as flat, padded and sharded arrays.
+
+    With NVMe offload, some leaves are not arrays but stand for swap files.
 
     Read it through `Engine.params` and `Engine.optimizer_state`; its fields are not public.
     """
@@ -47,8 +50,15 @@ def tilings_of(layout: Layout) -> State:
     )
 
 
-def shardings_of(tilings: PyTree, mesh: Mesh) -> PyTree:
-    return jax.tree.map(lambda tiling: NamedSharding(mesh, tiling.spec), tilings)
+def sharding_of(tiling: Tiling, mesh: Mesh) -> NamedSharding:
+    """An array goes to and from a swap file by way of host memory."""
+    kind = None if tiling.memory is Memory.DEVICE else "pinned_host"
+    return NamedSharding(mesh, tiling.spec, memory_kind=kind)
+
+
+def loaded(array: Any) -> jax.Array:
+    """An array of the state, read from its swap files if it has any."""
+    return array.load() if isinstance(array, Swapped) else array
 
 
 def best_copies(state: State) -> list[Any]:
@@ -80,13 +90,10 @@ def shapes_of(params: PyTree) -> PyTree:
 
 
 def store(layout: Layout, params: PyTree) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The user's tree as `(weights, master)`, inside `jit` or from the host."""
+    """The user's tree as `(weights, master)`, inside `jit`."""
     weights, master = [], []
     for tensor, leaf in zip(layout.tensors, jax.tree.leaves(params), strict=True):
-        if isinstance(leaf, jax.core.Tracer):
-            place = functools.partial(_constrain, layout.mesh, leaf)
-        else:
-            place = functools.partial(from_host, layout.mesh, to_host(leaf))
+        place = functools.partial(_constrain, layout.mesh, leaf)
         weights.append(place(tensor.parameter, tensor.dtype))
         master.append(place(tensor.optimizer, FP32) if tensor.has_master else None)
     return tuple(weights), tuple(master)
@@ -101,9 +108,8 @@ def _constrain(mesh: Mesh, array: jax.Array, tiling: Tiling, dtype: Any) -> jax.
 def from_host(mesh: Mesh, array: np.ndarray, tiling: Tiling, dtype: Any) -> jax.Array:
     """Sends each device a copy of its own shard, so that donation cannot touch the user's data."""
     padded = tiling.pad(array)
-    sharding = NamedSharding(mesh, tiling.spec)
     return jax.make_array_from_callback(
-        padded.shape, sharding, lambda i: np.array(padded[i], dtype)
+        padded.shape, sharding_of(tiling, mesh), lambda i: np.array(padded[i], dtype)
     )
 
 
@@ -113,6 +119,7 @@ def is_key(array: Any) -> bool:
 
 def to_host(array: Any) -> Any:
     """A NumPy copy, which holds on to no device memory. A random key stays a JAX array."""
+    array = loaded(array)
     if not isinstance(array, jax.Array):
         return np.asarray(array)
     if is_key(array):

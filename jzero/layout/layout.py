@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jzero.config.schema import Config
 from jzero.errors import ConfigError, InputError, suggest, warn
 from jzero.layout.mesh import PIPE, SHARD, TENSOR
-from jzero.layout.tiling import Tiling
+from jzero.layout.tiling import Memory, Tiling
 from jzero.paths import PyTree, is_function, leaf_paths, matches
 
 DTYPES = {"fp32": np.dtype("float32"), "bf16": np.dtype(jnp.bfloat16), "fp16": np.dtype("float16")}
@@ -34,7 +34,12 @@ class Tensor:
     reduce_dtype: np.dtype
     parameter: Tiling
     gradient: Tiling  # while it accumulates, on the stage that makes it
-    optimizer: Tiling  # the master copy, the reduced gradient and the moments
+    optimizer: Tiling  # the master copy. The moments are split like it.
+
+    @property
+    def reduced(self) -> Tiling:
+        """Of the gradient, once it is summed over the devices."""
+        return dataclasses.replace(self.optimizer, memory=self.gradient.memory)
 
     @property
     def has_master(self) -> bool:
@@ -66,7 +71,7 @@ class Layout:
         pairs = zip(self.tensors, leaves, strict=True)
         return self.tree.unflatten([leaf if t.trainable else None for t, leaf in pairs])
 
-    def bytes_per_device(self) -> dict[str, int]:
+    def bytes_per_device(self, memory: Memory = Memory.DEVICE) -> dict[str, int]:
         """What the state and the accumulating gradients take. Activations come on top."""
         arrays = {
             "parameters": [(t.parameter, t.dtype) for t in self.tensors],
@@ -75,7 +80,9 @@ class Layout:
             "optimizer state": list(self.moments),
         }
         return {
-            kind: sum(tiling.elements_per_device * dtype.itemsize for tiling, dtype in group)
+            kind: sum(
+                t.elements_per_device * dtype.itemsize for t, dtype in group if t.memory is memory
+            )
             for kind, group in arrays.items()
         }
 
@@ -89,17 +96,24 @@ class Layout:
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         count = sum(math.prod(t.parameter.shape) for t in self.tensors)
         mesh = " x ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
-        memory = (f"{kind} {format_bytes(n)}" for kind, n in self.bytes_per_device().items() if n)
         title = f"ZeRO stage {self.stage}, {count:,} parameters, mesh {mesh}"
         stages = [f"Pipeline stage {index}: {runs}" for index, runs in enumerate(self.stages)]
-        return "\n".join([title, *table, *stages, f"Memory per device: {', '.join(memory)}"])
+        return "\n".join([title, *table, *stages, *self._memory_lines()])
+
+    def _memory_lines(self) -> Iterator[str]:
+        for memory in Memory:
+            sizes = self.bytes_per_device(memory).items()
+            if listed := ", ".join(f"{kind} {format_bytes(n)}" for kind, n in sizes if n):
+                title = "Memory" if memory is Memory.DEVICE else f"Offloaded to {memory.value}"
+                yield f"{title} per device: {listed}"
 
 
 def _describe(tiling: Tiling) -> str:
+    place = "" if tiling.memory is Memory.DEVICE else f" on {tiling.memory.name.lower()}"
     if not tiling.spec:
-        return "replicated"
+        return "replicated" + place
     spec = ", ".join("+".join(a) if isinstance(a, tuple) else a or "-" for a in tiling.spec)
-    return f"P({spec})" + (f" +{tiling.padding} pad" if tiling.padding else "")
+    return f"P({spec})" + (f" +{tiling.padding} pad" if tiling.padding else "") + place
 
 
 def format_bytes(count: int) -> str:

@@ -55,3 +55,8 @@ def _require_fit(devices: int, settings: dict[str, int | None]) -> None:
 
 def data_devices(mesh: Mesh) -> int:
     return mesh.shape[REPLICA] * mesh.shape[SHARD]
+
+
+def is_compile_only(mesh: Mesh) -> bool:
+    """Whether its devices are descriptions, which can compile a program but not run it."""
+    return "compile_only" in mesh.devices.flat[0].client.runtime_type

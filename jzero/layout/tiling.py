@@ -1,6 +1,7 @@
 """How one array is split over the mesh."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,12 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jzero.layout.mesh import PIPE, TENSOR
+
+
+class Memory(enum.Enum):
+    DEVICE = "device"
+    HOST = "host memory"
+    DISK = "NVMe"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +37,11 @@ class Tiling:
     # The axis that is split over `tensor`. XLA does that, so `shard_map` sees it whole.
     tensor_axis: int | None = None
     tensor_size: int = 1
+    # With offload, each layer of a shard streams through the device in equal pieces.
+    piece_axis: int | None = None
+    pieces: int = 1
+    # Tilings are equal if they split alike, wherever the shards live.
+    memory: Memory = dataclasses.field(default=Memory.DEVICE, compare=False)
 
     def cut(self, mesh_axes: Mapping[str, int]) -> "Tiling":
         """Splits the axis that needs the least padding, and of those the outermost."""
@@ -86,6 +98,14 @@ class Tiling:
         return tuple(shape)
 
     @property
+    def device_shape(self) -> tuple[int, ...]:
+        """Of what one device has, which is also split over `tensor`."""
+        shape = list(self.local_shape)
+        if self.tensor_axis is not None:
+            shape[self.tensor_axis] = -(-shape[self.tensor_axis] // self.tensor_size)
+        return tuple(shape)
+
+    @property
     def padded_shape(self) -> tuple[int, ...]:
         """Of the stored array."""
         shape = list(self.shape)
@@ -97,8 +117,7 @@ class Tiling:
 
     @property
     def elements_per_device(self) -> int:
-        stages = len(self.by_stage) if self.by_stage else 1
-        return math.prod(self.padded_shape) // (stages * self.shards * self.tensor_size)
+        return math.prod(self.device_shape)
 
     @property
     def manual_spec(self) -> PartitionSpec:

@@ -1,17 +1,20 @@
 """Where carries and saved activations live while the executor's loop runs."""
 
+import math
 from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jzero.chain.pullback import Arrays, is_float
+from jzero.layout.tiling import Memory, Tiling
+from jzero.layout.windows import Window
+from jzero.offload import plan, shards
 from jzero.paths import PyTree
 from jzero.pipeline.sharing import share_buffers
 
-Buffers = dict[tuple[int, int], jax.Array]
+Buffers = dict[tuple[int, int], shards.Shard]
 
 
 class Shared:
@@ -38,7 +41,10 @@ class Shared:
         """Empty buffers for these lists, or for all."""
         indices = range(len(self._lists)) if indices is None else indices
         shapes = {n: self._lists[n[0]][n[1]] for index in indices for n in self.names(index)}
-        return {name: jnp.zeros(shape.shape, shape.dtype) for name, shape in shapes.items()}
+        return {name: self._empty(shape) for name, shape in shapes.items()}
+
+    def _empty(self, like: Any) -> Any:
+        return jnp.zeros(like.shape, like.dtype)
 
 
 class Carries(Shared):
@@ -62,7 +68,7 @@ class Carries(Shared):
 
 
 class Stash(Shared):
-    """What each segment keeps between two passes, as arrays of [slots, layers in a chunk, ...]."""
+    """What each segment keeps between two passes, with a row for each slot and layer of a chunk."""
 
     def __init__(
         self,
@@ -70,28 +76,33 @@ class Stash(Shared):
         users: Sequence[Set[int]],
         depths: Sequence[int],
         slots: int,
+        memory: Memory,
     ) -> None:
         stacked = [
-            [jax.ShapeDtypeStruct((slots, depth, *x.shape), x.dtype) for x in shapes]
+            [jax.ShapeDtypeStruct((slots * depth, *x.shape), x.dtype) for x in shapes]
             for shapes, depth in zip(lists, depths, strict=True)
         ]
         super().__init__(stacked, users)
+        self._depths, self._memory = depths, memory
+
+    def _tiling(self, like: Any) -> Tiling:
+        memory = self._memory if math.prod(like.shape[1:]) > 1 else Memory.DEVICE
+        return plan.moved(Tiling(like.shape, stacked=True), like.dtype, memory)
+
+    def _empty(self, like: Any) -> Any:
+        tiling = self._tiling(like)
+        # On the device, XLA is left to split it over `tensor` like what is put in.
+        is_here = tiling.memory is Memory.DEVICE
+        return super()._empty(like) if is_here else shards.empty(tiling, like.dtype)
 
     def get(self, buffers: Buffers, index: int, slot: Any, layer: Any) -> Arrays:
-        arrays = (buffers[name] for name in self.names(index))
-        return [
-            lax.dynamic_slice(x, _corner(x, slot, layer), (1, 1, *x.shape[2:])).reshape(x.shape[2:])
-            for x in arrays
-        ]
+        window = Window(slot * self._depths[index] + layer)
+        pairs = zip(self.names(index), self._lists[index], strict=True)
+        return [shards.read(buffers[name], self._tiling(like), window)[0] for name, like in pairs]
 
     def put(self, buffers: Buffers, index: int, slot: Any, layer: Any, arrays: Arrays) -> Buffers:
+        window = Window(slot * self._depths[index] + layer)
         return buffers | {
-            name: lax.dynamic_update_slice(
-                buffers[name], x[None, None], _corner(buffers[name], slot, layer)
-            )
-            for name, x in zip(self.names(index), map(jnp.asarray, arrays), strict=True)
+            name: shards.write(buffers[name], self._tiling(like), window, jnp.asarray(x)[None])
+            for name, like, x in zip(self.names(index), self._lists[index], arrays, strict=True)
         }
-
-
-def _corner(stash: jax.Array, slot: Any, layer: Any) -> tuple[jax.Array, ...]:
-    return tuple(map(jnp.int32, (slot, layer, *[0] * (stash.ndim - 2))))

@@ -11,12 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jzero.layout import tensor_axis
 from jzero.layout.layout import Tensor
 from jzero.layout.mesh import PIPE
 from jzero.layout.tiling import Tiling, pad_axes, trim_axes
+from jzero.offload import shards
+from jzero.offload.shards import Shard
 from jzero.pipeline.partition import Partition
 from jzero.pipeline.sharing import share_buffers
-from jzero.zero import collectives, tensor_axis
+from jzero.zero import collectives
 from jzero.zero.reduction import Gradients
 
 
@@ -35,48 +38,43 @@ class Exchange:
         """The leaf under whose index this one's gradient is summed."""
         return self._homes.get(leaf, leaf)
 
-    def fetch(self, weights: Sequence[jax.Array]) -> list[jax.Array]:
+    def fetch(self, weights: Sequence[Shard]) -> list[Shard]:
         """Each parameter as a stage works with it. Only the stages that read it get it."""
         held = {}
         for home in dict.fromkeys(self._homes.values()):
             tiling = self._at_rest[home].parameter
             if PIPE in tiling.over:
+                local = {i: shards.read(weights[i], tiling) for i in self._sharers(home)}
                 reads = {s: leaf for leaf in self._sharers(home) for s in self._readers[leaf]}
-                parts = [
-                    self._for_stage(weights, reads.get(s, home), s) for s in range(self._stages)
-                ]
+                parts = [self._for_stage(local, reads.get(s, home), s) for s in range(self._stages)]
                 whole = _swap(jnp.concatenate(parts, tiling.axis), tiling)
-                held[home] = (
-                    whole
-                    if self.tensors[home].parameter.over
-                    else trim_axes(whole, tiling.split_padding)
-                )
+                working = self.tensors[home].parameter
+                whole = whole if working.over else trim_axes(whole, tiling.split_padding)
+                held[home] = shards.of(whole, working)
         return [held.get(self.home(leaf), own) for leaf, own in enumerate(weights)]
 
     def hand_back(self, sums: Gradients) -> Gradients:
         """Each gradient tiled like its optimizer state, summed over the stages that read it."""
         done = {leaf: total for leaf, total in sums.items() if leaf not in self._homes}
         for home in (leaf for leaf in sums if leaf in self._homes):
-            total = collectives.narrow(sums[home], self.tensors[home].optimizer)
+            reduced = self.tensors[home].reduced
+            total = collectives.narrow(shards.read(sums[home], reduced), reduced)
             tiling = self._at_rest[home].optimizer
             if PIPE in tiling.over:
-                total = (
-                    total
-                    if self.tensors[home].optimizer.over
-                    else pad_axes(total, tiling.split_padding)
-                )
+                total = total if reduced.over else pad_axes(total, tiling.split_padding)
                 parts = jnp.split(_swap(total, tiling), self._stages, tiling.axis_in(total))
             else:
                 parts = list(lax.all_gather(total, PIPE)) if total.size else [total] * self._stages
             for leaf in self._sharers(home):
                 if (own := self.tensors[leaf].gradient).by_stage:
-                    done[leaf] = own.layers_in_order(jnp.concatenate(parts))
+                    total = own.layers_in_order(jnp.concatenate(parts))
                 else:
                     read = (parts[stage] for stage in sorted(self._readers[leaf]))
-                    done[leaf] = sum(read, jnp.zeros_like(parts[0]))
+                    total = sum(read, jnp.zeros_like(parts[0]))
+                done[leaf] = shards.of(total, self._at_rest[leaf].reduced)
         return done
 
-    def _for_stage(self, weights: Sequence[jax.Array], leaf: int, stage: int) -> jax.Array:
+    def _for_stage(self, weights: dict[int, jax.Array], leaf: int, stage: int) -> jax.Array:
         """Of a stack, a stage fetches only its own layers."""
         tiling = self.tensors[leaf].parameter
         return weights[leaf][tiling.layer_table[stage]] if tiling.by_stage else weights[leaf]

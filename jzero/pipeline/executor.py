@@ -21,6 +21,7 @@ from jzero.chain.loss import Terms
 from jzero.chain.pullback import Arrays, Pullback, SplitBackward, is_float
 from jzero.graph import Graph
 from jzero.layout.mesh import PIPE
+from jzero.layout.tiling import Memory
 from jzero.paths import PyTree
 from jzero.pipeline.buffers import Buffers, Carries, Stash
 from jzero.pipeline.partition import Partition
@@ -192,7 +193,9 @@ class GradientExecutor(Executor):
     only its input, and not something the size of the vocabulary.
     """
 
-    def __init__(self, *args: Any, reduction: DenseReduction, d_terms: Arrays) -> None:
+    def __init__(
+        self, *args: Any, reduction: DenseReduction, d_terms: Arrays, saves_to: Memory
+    ) -> None:
         super().__init__(*args)
         self._reduction, self._d_terms = reduction, d_terms
         self._pullbacks: list[Pullback] = [
@@ -205,7 +208,8 @@ class GradientExecutor(Executor):
         def stash(lists: list[Any]) -> Stash:
             shares = self._shares[: len(lists)]
             depths = [max(share.counts) for share in shares]
-            return Stash(lists, [share.holders for share in shares], depths, self._table.slots)
+            users = [share.holders for share in shares]
+            return Stash(lists, users, depths, self._table.slots, saves_to)
 
         self._saved = stash([p.saved for p in inner] + [jax.tree.leaves(self._inputs[-1])])
         self._handed = stash([split.handed for split in self._splits])

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jzero.layout import tensor_axis
 from jzero.layout.mesh import PIPE, SHARD
 from jzero.layout.tiling import Tiling, pad_axes, trim_axes
-from jzero.zero import tensor_axis
 
 # Arrays with fewer elements share a message. Larger ones go alone, which spares them a copy.
 _SMALL = 2**15
@@ -115,16 +115,23 @@ def put_own_part(stack: jax.Array, part: jax.Array, tiling: Tiling, row: jax.Arr
     return lax.dynamic_update_slice(stack, part, [jnp.int32(index) for index in corner])
 
 
-def fill_padding(shard: jax.Array, tiling: Tiling, row: Any, fill: Any) -> jax.Array:
-    """`shard` is one `row` of a stack, or the whole shard for None."""
+def padding_mask(tiling: Tiling, row: Any) -> Any:
+    """False in the padding of one `row` of a stack, or of the whole shard. It broadcasts."""
+    mask: Any = True
+    rank = len(tiling.shape)
     if tiling.by_stage and tiling.layer_table.min() < 0:
-        is_layer = layer_numbers(tiling, row).reshape(-1, *[1] * (shard.ndim - 1)) >= 0
-        shard = jnp.where(is_layer, shard, jnp.asarray(fill, shard.dtype))
-    if tiling.axis is None or not tiling.padding:
-        return shard
-    index = lax.broadcasted_iota(jnp.int32, shard.shape, tiling.axis_in(shard))
-    index += lax.axis_index(tiling.over) * shard.shape[tiling.axis]
-    return jnp.where(index < tiling.shape[tiling.axis], shard, jnp.asarray(fill, shard.dtype))
+        mask = layer_numbers(tiling, row).reshape(-1, *[1] * (rank - 1)) >= 0
+    if tiling.axis is not None and tiling.padding:
+        length = tiling.local_shape[tiling.axis]
+        index = jnp.arange(length) + lax.axis_index(tiling.over) * length
+        others = [axis for axis in range(rank) if axis != rank + tiling.axis]
+        mask &= jnp.expand_dims(index < tiling.shape[tiling.axis], others)
+    return mask
+
+
+def fill_padding(shard: jax.Array, tiling: Tiling, row: Any, fill: Any) -> jax.Array:
+    mask = padding_mask(tiling, row)
+    return shard if mask is True else jnp.where(mask, shard, jnp.asarray(fill, shard.dtype))
 
 
 def gather_layers(rows: jax.Array, tiling: Tiling) -> jax.Array:
@@ -142,24 +149,17 @@ def layer_numbers(tiling: Tiling, row: Any) -> jax.Array:
     return own if row is None else lax.dynamic_index_in_dim(own, row)
 
 
-def to_own_layers(shard: jax.Array, tiling: Tiling) -> jax.Array:
-    """A shard of every layer -> 1 / N of the layers, whole. Traffic: one all-to-all."""
+def to_own_layer(shards: jax.Array, tiling: Tiling) -> jax.Array:
+    """Shards of N layers -> one of the layers, whole. Traffic: one all-to-all."""
     if tiling.axis is None:
-        return shard
-    # Repeating the last layer, unlike zeros, is safe input for any function of a layer.
-    widths = [(0, -len(shard) % tiling.shards)] + [(0, 0)] * (shard.ndim - 1)
-    shard = jnp.pad(shard, widths, mode="edge")
-    return trim_axes(
-        lax.all_to_all(shard, tiling.over, 0, tiling.axis_in(shard), tiled=True),
-        tiling.split_padding,
-    )
+        return shards
+    layer = lax.all_to_all(shards, tiling.over, 0, tiling.axis_in(shards), tiled=True)
+    return trim_axes(layer, tiling.split_padding)
 
 
-def from_own_layers(layers: jax.Array, tiling: Tiling) -> jax.Array:
-    """The inverse of `to_own_layers`."""
+def from_own_layer(layer: jax.Array, tiling: Tiling) -> jax.Array:
+    """The inverse of `to_own_layer`."""
     if tiling.axis is None:
-        return layers
-    shard = lax.all_to_all(
-        pad_axes(layers, tiling.split_padding), tiling.over, tiling.axis_in(layers), 0, tiled=True
-    )
-    return shard[: tiling.layers]
+        return layer
+    padded = pad_axes(layer, tiling.split_padding)
+    return lax.all_to_all(padded, tiling.over, tiling.axis_in(layer), 0, tiled=True)

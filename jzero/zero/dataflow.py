@@ -1,7 +1,9 @@
 """Reads from a traced update which of its values follow which parameter, element for element."""
 
+import collections
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from jzero.graph import Graph, Op, Value
 from jzero.layout.tiling import Tiling
@@ -57,6 +59,10 @@ class Dataflow:
         """How to store `value`: like the parameter that it follows, or else whole."""
         return self._tilings[self._leaf[value]] if value in self._leaf else Tiling(value.shape)
 
+    def leaf(self, value: Value) -> int | None:
+        """The parameter that `value` follows."""
+        return self._leaf.get(value)
+
     def _classify(self, op: Op) -> Kind:
         if op.name in REDUCTIONS and op.inputs[0] in self._leaf:
             return Kind.REDUCE
@@ -105,6 +111,13 @@ class Dataflow:
             for i in found
             if len(self._tilings) > 1 and self._tilings[i].stacked and self._tilings[i].shape[0] > 1
         }
+
+
+def group(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def _follow(

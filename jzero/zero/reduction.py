@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jzero.layout.layout import Tensor
 from jzero.layout.mesh import DATA, REPLICA
-from jzero.layout.tiling import Tiling
-from jzero.zero import collectives, tensor_axis
+from jzero.layout.windows import Window
+from jzero.offload import shards
+from jzero.zero import collectives
 
-Gradients = dict[int, jax.Array]  # by the index of the leaf
+Gradients = dict[int, shards.Shard]  # by the index of the leaf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class DenseReduction:
 
     def start(self) -> Gradients:
         return {
-            leaf: _zeros(tensor.gradient, tensor.grad_dtype)
+            leaf: shards.zeros(tensor.gradient, tensor.grad_dtype)
             for leaf, tensor in enumerate(self.tensors)
             if tensor.trainable and self.home(leaf) == leaf
         }
@@ -35,13 +35,10 @@ class DenseReduction:
         sharded = {leaf: g for leaf, g in new.items() if self.tensors[leaf].gradient.over}
         sums = dict(sums)
         for leaf, gradient in (new | self._reduce(sharded)).items():
-            home, row = self.home(leaf), rows[leaf]
-            gradient = gradient.astype(sums[home].dtype)
-            if row is None:
-                sums[home] += gradient
-            else:
-                gradient += lax.dynamic_index_in_dim(sums[home], row, keepdims=False)
-                sums[home] = lax.dynamic_update_index_in_dim(sums[home], gradient, row, 0)
+            home, tiling, window = self.home(leaf), self.tensors[leaf].gradient, Window(rows[leaf])
+            total = shards.read(sums[home], tiling, window)
+            total += gradient.astype(total.dtype).reshape(total.shape)
+            sums[home] = shards.write(sums[home], tiling, window, total)
         return sums
 
     def finish(self, sums: Gradients) -> Gradients:
@@ -56,8 +53,12 @@ class DenseReduction:
                 by_depth.setdefault(tiling.layers, {})[leaf] = total
         done = dict(sums)
         for layers, group in by_depth.items():
-            done |= self._finish_by_layer(group, layers) if layers else self._finish(group)
+            done |= self._finish_by_layer(group, layers) if layers else self._finish_whole(group)
         return done
+
+    def _finish_whole(self, sums: Gradients) -> Gradients:
+        own = {leaf: shards.read(x, self.tensors[leaf].gradient) for leaf, x in sums.items()}
+        return {i: shards.of(x, self.tensors[i].reduced) for i, x in self._finish(own).items()}
 
     def _finish(self, sums: Gradients) -> Gradients:
         sums = sums | self._reduce(
@@ -77,24 +78,26 @@ class DenseReduction:
 
     def _finish_by_layer(self, sums: Gradients, layers: int) -> Gradients:
         """Reducing a whole stack at once would cost a temporary of its full size."""
-        tilings = {leaf: self.tensors[leaf].optimizer for leaf in sums}
-        # A padded shard may not fit into its part of the whole sum.
+        tensors = {leaf: self.tensors[leaf] for leaf in sums}
+        # A shard stays inside the whole sum, unless it is padded or that is off the device.
         apart = {
-            i: g
-            for i, g in sums.items()
-            if tilings[i].padding and not self.tensors[i].gradient.over
+            i: sums[i]
+            for i, t in tensors.items()
+            if t.gradient != t.reduced and (t.reduced.padding or shards.is_away(sums[i]))
         }
 
         def one_layer(row: jax.Array, done: Gradients) -> Gradients:
-            own = {leaf: lax.dynamic_index_in_dim(x, row) for leaf, x in (done | apart).items()}
-            return {
-                leaf: collectives.put_own_part(done[leaf], reduced, tilings[leaf], row)
-                for leaf, reduced in self._finish(own).items()
+            own = {
+                leaf: shards.read(total, tensors[leaf].gradient, Window(row))
+                for leaf, total in (done | apart).items()
             }
 
-        shards = {leaf: _zeros(tilings[leaf], total.dtype) for leaf, total in apart.items()}
-        return lax.fori_loop(0, layers, one_layer, sums | shards)
+            def put(leaf: int, part: jax.Array) -> shards.Shard:
+                if shards.is_away(done[leaf]):
+                    return shards.write(done[leaf], tensors[leaf].reduced, Window(row), part)
+                return collectives.put_own_part(done[leaf], part, tensors[leaf].reduced, row)
 
+            return {leaf: put(leaf, part) for leaf, part in self._finish(own).items()}
 
-def _zeros(tiling: Tiling, dtype: Any) -> jax.Array:
-    return tensor_axis.split(jnp.zeros(tiling.local_shape, dtype), tiling)
+        own = {i: shards.empty(tensors[i].reduced, total.dtype) for i, total in apart.items()}
+        return lax.fori_loop(0, layers, one_layer, sums | own)

@@ -10,11 +10,14 @@ from jax import lax
 from jzero.chain.chain import Key, Link
 from jzero.chain.pullback import Arrays, Pullback, recomputing
 from jzero.graph import Graph
+from jzero.layout import tensor_axis
 from jzero.layout.layout import Tensor
+from jzero.layout.windows import Window
+from jzero.offload.shards import Shard, is_away, read
 from jzero.paths import PyTree
-from jzero.zero import collectives, tensor_axis
+from jzero.zero import collectives
 
-Shards = Sequence[jax.Array]  # this device's part of each parameter
+Shards = Sequence[Shard]  # this device's part of each parameter
 
 
 class Layer(NamedTuple):
@@ -57,19 +60,23 @@ class ShardedLink:
         return layer.row if self._tensors[leaf].parameter.by_stage else layer.number
 
     def weights(self, shards: Shards, layer: Layer) -> Arrays:
-        rows = {leaf: self.row_of(leaf, layer) for leaf in self._link.leaves}
-        own = [
-            shards[leaf] if row is None else lax.dynamic_index_in_dim(shards[leaf], row, 0, False)
-            for leaf, row in rows.items()
-        ]
-        return collectives.gather_all(own, [self._tensors[leaf].parameter for leaf in rows])
+        tilings = {leaf: self._tensors[leaf].parameter for leaf in self._link.leaves}
+
+        def own(leaf: int) -> jax.Array:
+            row = self.row_of(leaf, layer)
+            part = read(shards[leaf], tilings[leaf], Window(row))
+            return part if row is None else part[0]
+
+        return collectives.gather_all(list(map(own, tilings)), list(tilings.values()))
 
     def key(self, key: Key, layer: Layer) -> Key:
         return self._link.key_for(key, layer.number if self.layers else None)
 
     def after(self, earlier: PyTree, shards: Shards) -> tuple[PyTree, Shards]:
         """Ties this segment's gathers to `earlier`. Outside a loop, XLA hoists and merges them."""
-        split = [leaf for leaf in self._link.leaves if self._tensors[leaf].parameter.over]
+        split = [
+            i for i in self._link.leaves if self._tensors[i].parameter.over or is_away(shards[i])
+        ]
         if not split:
             return earlier, shards
         earlier, tied = lax.optimization_barrier((earlier, {i: shards[i] for i in split}))

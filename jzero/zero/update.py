@@ -1,23 +1,29 @@
-"""Runs an update that was traced in true shapes on shards, in place, a layer at a time.
+"""Runs an update that was traced in true shapes on shards, in place, a window at a time.
 
 Element-wise arithmetic is never stored: each pass computes what it needs from the inputs. The
-passes that reduce (to a norm, say) come first, and a last one writes the new state.
+passes that reduce (to a norm, say) come first, and a last one writes the new state. Offloaded
+state streams through the device in the same windows.
 """
 
-import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jzero.config.placement import Offload
 from jzero.graph import Op, Value
+from jzero.layout import windows
 from jzero.layout.mesh import PIPE
-from jzero.layout.tiling import Tiling
+from jzero.layout.tiling import Memory, Tiling
+from jzero.layout.windows import WHOLE, Window
+from jzero.offload import plan, shards
+from jzero.offload.shards import OnHost, Shard
 from jzero.zero import collectives
-from jzero.zero.dataflow import Dataflow, Kind
+from jzero.zero.dataflow import Dataflow, Kind, group
+from jzero.zero.values import Parts, Root, Values, cut, retile, same_windows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,116 +54,102 @@ _COMBINERS = {
     "reduce_and": _Combiner(lax.pmin, lambda _: True),
 }
 
-_Slices = dict[Value, jax.Array]
-
 
 class Update:
     """One execution of `flow.graph`. `inputs` maps each of its inputs to a shard and its tiling."""
 
-    def __init__(self, flow: Dataflow, inputs: dict[Value, tuple[jax.Array, Tiling]]) -> None:
-        self._flow = flow
-        self._sliced = {op.outputs[0]: op for op, k in flow.kinds.items() if k is Kind.SLICED}
-        self._broadcast: _Slices = {}
-        self._stored = dict(inputs)
-        self._stored |= {v: (x, Tiling(v.shape)) for v, x in flow.graph.constants.items()}
-        for _, ops in sorted(_group(flow.graph.ops, flow.rounds.__getitem__).items()):
+    def __init__(
+        self, flow: Dataflow, inputs: dict[Value, tuple[Shard, Tiling]], offload: Offload
+    ) -> None:
+        self._flow, self._inputs, self._offload = flow, inputs, offload
+        self._values = values = Values(flow, inputs)
+        self.whole = values.whole
+        for _, ops in sorted(group(flow.graph.ops, flow.rounds.__getitem__).items()):
             reductions = [op for op in ops if flow.kinds[op] is Kind.REDUCE]
-            by_depth = _group(reductions, lambda op: flow.tiling(op.inputs[0]).layers)
-            for layers, group in by_depth.items():
-                self._reduce(group, layers)
+            for together in self._passes(reductions, lambda op: op.inputs[0], flow.tiling):
+                self._reduce(together)
             for op in ops:
                 if flow.kinds[op] is Kind.LAYERS:
                     self._map_layers(op)
                 elif flow.kinds[op] is Kind.WHOLE:
-                    results = op.run(*map(self.whole, op.inputs))
+                    results = op.run(*map(values.whole, op.inputs))
                     for value, result in zip(op.outputs, results, strict=True):
-                        self._stored[value] = result, Tiling(value.shape)
+                        self._store_whole(value, result)
 
-    def whole(self, value: Value) -> jax.Array:
-        """`value` in its true shape, on every device."""
-        shard, tiling = self._stored.get(value) or (self._shard(value), self._flow.tiling(value))
-        shard = collectives.narrow(shard, tiling)
-        return collectives.gather_layers(collectives.gather(shard, tiling), tiling)
-
-    def write(self, writes: Sequence[Write]) -> list[jax.Array]:
-        """The new shard for each of `writes`."""
-        done: _Slices = {}
-        for layers, group in _group(writes, lambda w: self._stored[w.over][1].layers).items():
-            done |= self._write(group, layers)
+    def write(self, writes: Sequence[Write], earlier: Any) -> list[Shard]:
+        """The new shard for each of `writes`. No file changes before `earlier` is computed."""
+        values, done = self._values, dict[Value, Shard]()
+        if self._offload.update == "host":
+            by_leaf = group(writes, lambda write: self._flow.leaf(write.over))
+            for together in (own for leaf, own in by_leaf.items() if leaf is not None):
+                done |= self._write_on_host(together)
+        streamed = [write for write in writes if write.over not in done]
+        passes = self._passes(streamed, lambda write: write.over, self._target)
+        sources = [values.prepare(map(self._root, together)) for together in passes]
+        for together, read in zip(passes, sources, strict=True):
+            # A file that one pass reads and another overwrites must be read first.
+            for value in read - {write.over for write in together}:
+                values.load_file(value)
+        earlier = earlier, list(values.file_reads)
+        for together, read in zip(passes, sources, strict=True):
+            arrays = [shards.after(self._inputs[write.over][0], earlier) for write in together]
+            done |= self._write(together, arrays, read)
         return [done[write.over] for write in writes]
 
-    def _prepare(self, roots: Iterable[Value]) -> set[Value]:
-        """Gets the operands that broadcast into `roots` ready, outside any loop over layers.
+    def _passes(
+        self, items: Sequence[Any], value: Callable[[Any], Value], tiling: Callable[[Value], Tiling]
+    ) -> list[list[Any]]:
+        """Groups the items that go round one loop. With offload, that holds a bounded slice."""
+        passes: list[list[Any]] = []
+        limit = plan.slice_elements(self._offload)
+        for alike in group(items, lambda item: windows.rounds(tiling(value(item)))).values():
+            passes.append([])
+            room = limit
+            for own in group(alike, lambda item: self._flow.leaf(value(item))).values():
+                first = tiling(value(own[0]))
+                size = first.elements_per_device / windows.count(first)
+                if size > room and passes[-1]:
+                    passes.append([])
+                    room = limit
+                passes[-1] += own
+                room -= size
+        return passes
 
-        Returns the stored arrays from which element-wise arithmetic leads to `roots`.
-        """
-        seen, frontier = set(), list(roots)
-        while frontier:
-            value = frontier.pop()
-            if value not in seen and (op := self._sliced.get(value)):
-                for operand in op.inputs:
-                    if operand.shape == value.shape and op.name != "broadcast_in_dim":
-                        frontier.append(operand)
-                    elif operand not in self._broadcast:
-                        self._broadcast[operand] = self.whole(operand)
-            seen.add(value)
-        return seen - self._sliced.keys()
+    def _spilled(self, value: Value) -> Tiling:
+        """For a result that waits for the last pass. With offload, it waits on the host."""
+        memory = Memory.DEVICE if self._offload.optimizer == "none" else Memory.HOST
+        return plan.moved(self._flow.tiling(value), value.dtype, memory)
 
-    def _part(
-        self, value: Value, tiling: Tiling, layer: Any, read: _Slices, memo: dict[Any, jax.Array]
-    ) -> jax.Array:
-        """This device's part of `value` under `tiling`: one layer of it, or all for None.
-
-        `read` holds slices of stored arrays that were taken ahead, for this same layer.
-        """
-        if (value, tiling) in memo:
-            return memo[value, tiling]
-        if value.shape != tiling.shape:
-            array = _cut(self._broadcast[value], tiling, layer)
-        elif value in self._stored:
-            array, own = self._stored[value]
-            if not _same_rows(own, tiling):
-                array = _cut(self.whole(value), tiling, layer)
-            else:
-                if layer is not None:
-                    array = read[value] if value in read else lax.dynamic_index_in_dim(array, layer)
-                array = _retile(collectives.narrow(array, own), own, tiling)
-        elif (op := self._sliced[value]).name == "broadcast_in_dim":
-            axes, source = op.params["broadcast_dimensions"], self._broadcast[op.inputs[0]]
-            source = lax.expand_dims(source, [a for a in range(len(value.shape)) if a not in axes])
-            shape = tiling.local_shape if layer is None else (1, *tiling.local_shape[1:])
-            array = jnp.broadcast_to(_cut(source, tiling, layer), shape)
+    def _store_whole(self, value: Value, result: jax.Array) -> None:
+        tiling = self._spilled(value)
+        if tiling.memory is Memory.DEVICE or self._flow.leaf(value) is None:
+            self._values.store(value, result, Tiling(value.shape))
         else:
-            (array,) = op.run(*(self._part(v, tiling, layer, read, memo) for v in op.inputs))
-        memo[value, tiling] = array
-        return array
+            self._values.store(value, shards.of(cut(result, tiling, WHOLE), tiling), tiling)
 
-    def _shard(self, value: Value) -> jax.Array:
-        self._prepare([value])
-        return self._part(value, self._flow.tiling(value), None, {}, {})
+    def _reduce(self, ops: Sequence[Op]) -> None:
+        roots = [Root(op.inputs[0], self._flow.tiling(op.inputs[0])) for op in ops]
+        values, first = self._values, roots[0].tiling
+        values.prepare(roots)
 
-    def _reduce(self, ops: Sequence[Op], layers: int | None) -> None:
-        tilings = [self._flow.tiling(op.inputs[0]) for op in ops]
-        self._prepare(op.inputs[0] for op in ops)
-
-        def partial_results(layer: Any) -> list[jax.Array]:
-            memo: dict[Any, jax.Array] = {}
-            results = []
-            for op, tiling in zip(ops, tilings, strict=True):
-                part = self._part(op.inputs[0], tiling, layer, {}, memo)
+        def partial_results(index: Any) -> list[jax.Array]:
+            window, results = windows.nth(first, index), []
+            for op, root, part in zip(ops, roots, values.parts(roots, window), strict=True):
                 neutral = _COMBINERS[op.name].neutral(part.dtype)
-                (result,) = op.run(collectives.fill_padding(part, tiling, layer, neutral))
-                results.append(jnp.expand_dims(result, op.params["axes"]))
+                part = collectives.fill_padding(part, root.tiling, window.row, neutral)
+                results.append(_reduced(op, part))
             return results
 
-        if layers is None:
-            partials = partial_results(None)
+        if windows.rounds(first) == (None, 1):
+            partials = partial_results(0)
         else:
-            partials = [x[:, 0] for x in lax.map(partial_results, jnp.arange(layers))]
-        for op, tiling, result in zip(ops, tilings, partials, strict=True):
+            # The axes along which the windows lie may be among those to reduce.
+            each = lax.map(partial_results, jnp.arange(windows.count(first)))
+            triples = zip(ops, roots, each, strict=True)
+            partials = [_reduced(op, windows.join(x, root.tiling)) for op, root, x in triples]
+            values.file_reads += partials
+        for op, (_, tiling), result in zip(ops, roots, partials, strict=True):
             axes = op.params["axes"]
-            if layers is not None:  # the layer axis may be among those to reduce
-                result = jnp.expand_dims(op.run(result)[0], axes)
             if tiling.axis is not None and tiling.axis_in(result) in axes:
                 result = _COMBINERS[op.name].devices(result, tiling.over)
             else:
@@ -166,74 +158,90 @@ class Update:
                 result = _COMBINERS[op.name].devices(result, PIPE)
             else:
                 result = collectives.gather_layers(result, tiling)
-            self._stored[op.outputs[0]] = result.squeeze(axes), Tiling(op.outputs[0].shape)
+            values.store(op.outputs[0], result.squeeze(axes), Tiling(op.outputs[0].shape))
 
     def _map_layers(self, op: Op) -> None:
-        tiling = self._flow.tiling(op.inputs[0])
-        layers = [collectives.to_own_layers(self._shard(value), tiling) for value in op.inputs]
-        for value, result in zip(op.outputs, op.run(*layers), strict=True):
-            self._stored[value] = collectives.from_own_layers(result, tiling), tiling
+        """In each round, every device takes one whole layer."""
+        values, tiling = self._values, self._spilled(op.outputs[0])
+        roots, layers = [Root(value, tiling) for value in op.inputs], tiling.layers or 1
+        values.prepare(roots)
 
-    def _write(self, writes: Sequence[Write], layers: int | None) -> _Slices:
-        sources = self._prepare(write.value for write in writes)
+        def one_round(index: Any, results: list[Shard]) -> list[Shard]:
+            # Repeating the last layer, unlike zeros, is safe input for any function of a layer.
+            rows = jnp.minimum(index * tiling.shards + jnp.arange(tiling.shards), layers - 1)
+            parts = lax.map(lambda row: values.parts(roots, Window(row)), rows)
+            own = op.run(*(collectives.to_own_layer(part[:, 0], tiling) for part in parts))
+            parts = [collectives.from_own_layer(layer, tiling) for layer in own]
 
-        def new_parts(layer: Any, read: _Slices) -> _Slices:
-            memo: dict[Any, jax.Array] = {}
-            parts = {}
-            for write in writes:
-                target = self._stored[write.over][1]
-                # A copy that is less split than the optimizer state is updated in shards too.
-                tiling = self._flow.tiling(write.value)
-                tiling = tiling if _same_rows(tiling, target) else target
-                part = _retile(self._part(write.value, tiling, layer, read, memo), tiling, target)
-                parts[write.over] = collectives.fill_padding(part, target, layer, 0)
-            return parts
+            def keep(i: Any, results: list[Shard]) -> list[Shard]:
+                pairs = zip(results, parts, strict=True)
+                return [shards.write(x, tiling, Window(rows[i]), y[i][None]) for x, y in pairs]
 
-        if layers is None:
-            return new_parts(None, {})
-        olds = [write.over for write in writes]
+            return lax.fori_loop(0, tiling.shards, keep, results)
 
-        def read(arrays: Sequence[jax.Array], layer: Any) -> list[jax.Array | None]:
-            pairs = zip(olds, arrays, strict=True)
-            return [lax.dynamic_index_in_dim(x, layer) if v in sources else None for v, x in pairs]
+        results = [shards.empty(tiling, value.dtype) for value in op.outputs]
+        results = lax.fori_loop(0, -(-layers // tiling.shards), one_round, results)
+        values.file_reads.append(shards.read(results[0], tiling, windows.nth(tiling, 0)))
+        for value, result in zip(op.outputs, results, strict=True):
+            values.store(value, result, tiling)
 
-        def one_layer(layer: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-            arrays, slices = carry
-            ahead = {v: x for v, x in zip(olds, slices, strict=True) if x is not None}
-            parts = new_parts(layer, ahead)
-            arrays = [
-                lax.dynamic_update_index_in_dim(array, parts[old], layer, 0)
-                for old, array in zip(olds, arrays, strict=True)
+    def _target(self, over: Value) -> Tiling:
+        return self._inputs[over][1]
+
+    def _root(self, write: Write) -> Root:
+        """A copy that is less split than the optimizer state is updated in shards too."""
+        tiling, target = self._flow.tiling(write.value), self._target(write.over)
+        return Root(write.value, tiling if same_windows(tiling, target) else target)
+
+    def _write(
+        self, writes: Sequence[Write], arrays: list[Shard], sources: set[Value]
+    ) -> dict[Value, Shard]:
+        olds, roots = [write.over for write in writes], list(map(self._root, writes))
+        targets = list(map(self._target, olds))
+        count = windows.count(targets[0])
+
+        def overwrite(index: Any, arrays: list[Shard], ahead: Sequence[Any]) -> list[Shard]:
+            window = windows.nth(targets[0], index)
+            read: Parts = {v: x for v, x in zip(olds, ahead, strict=True) if x is not None}
+            parts, new = self._values.parts(roots, window, read), []
+            for array, part, root, target in zip(arrays, parts, roots, targets, strict=True):
+                part = retile(part, root.tiling, target)
+                part = collectives.fill_padding(part, target, window.row, 0)
+                new.append(shards.write(array, target, window, part))
+            return new
+
+        def read(index: Any, arrays: list[Shard]) -> list[jax.Array | None]:
+            return [
+                shards.read(array, target, windows.nth(target, index)) if old in sources else None
+                for old, array, target in zip(olds, arrays, targets, strict=True)
             ]
-            # With the next slices in the carry, nothing reads an array while it is overwritten.
-            # Otherwise XLA copies the whole array.
-            return arrays, read(arrays, jnp.minimum(layer + 1, layers - 1))
 
-        arrays = [self._stored[old][0] for old in olds]
-        arrays, _ = lax.fori_loop(0, layers, one_layer, (arrays, read(arrays, 0)))
+        def one_window(index: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            arrays = overwrite(index, *carry)
+            # With the next parts in the carry, nothing reads an array while it is overwritten.
+            # Otherwise XLA copies the whole array.
+            return arrays, read(jnp.minimum(index + 1, count - 1), arrays)
+
+        if count == 1:
+            arrays = overwrite(0, arrays, read(0, arrays))
+        else:
+            arrays, _ = lax.fori_loop(0, count, one_window, (arrays, read(0, arrays)))
         return dict(zip(olds, arrays, strict=True))
 
-
-def _same_rows(one: Tiling, other: Tiling) -> bool:
-    return (one.shape, one.stacked, one.by_stage) == (other.shape, other.stacked, other.by_stage)
-
-
-def _retile(part: jax.Array, old: Tiling, new: Tiling) -> jax.Array:
-    return part if old == new else collectives.own_part(collectives.gather(part, old), new)
-
-
-def _cut(array: Any, tiling: Tiling, layer: Any) -> jax.Array:
-    """The part of a whole array, which may be a scalar or have axes of length 1 to broadcast."""
-    shape = jnp.shape(array)
-    if shape and shape[0] > 1 and (layer is not None or tiling.by_stage):
-        array = jnp.asarray(array)[collectives.layer_numbers(tiling, layer)]
-    if shape and tiling.axis is not None and shape[tiling.axis] > 1:
-        array = collectives.own_part(jnp.asarray(array), tiling)
-    return array
+    def _write_on_host(self, writes: Sequence[Write]) -> dict[Value, Shard]:
+        """One parameter's arrays, whole. Slices of host memory would go by way of the device."""
+        tiling = self._flow.tiling(writes[0].over)
+        results = self._values.on_host([write.value for write in writes], tiling)
+        done: dict[Value, Shard] = {}
+        for write, result in zip(writes, results, strict=True):
+            old, target = self._inputs[write.over]
+            if target == tiling and isinstance(old, OnHost):
+                done[write.over] = result
+            else:
+                part = retile(shards.read(result, tiling), tiling, target)
+                done[write.over] = shards.write(shards.after(old, part), target, WHOLE, part)
+        return done
 
 
-def _group(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
-    groups = collections.defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
+def _reduced(op: Op, array: jax.Array) -> jax.Array:
+    return jnp.expand_dims(op.run(array)[0], op.params["axes"])

@@ -1,6 +1,7 @@
 """The mesh's `tensor` axis, which the step leaves to XLA. These functions steer it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -15,19 +16,28 @@ def _is_in_use() -> bool:
     return TENSOR in jax.sharding.get_abstract_mesh().auto_axes
 
 
-def _spec(array: jax.Array, tiling: Tiling) -> PartitionSpec:
+def spec(rank: int, tiling: Tiling) -> PartitionSpec:
     if tiling.tensor_axis is None:
         return PartitionSpec()
-    return PartitionSpec(*[None] * (array.ndim + tiling.tensor_axis), TENSOR)
+    return PartitionSpec(*[None] * (rank + tiling.tensor_axis), TENSOR)
 
 
 def split(array: jax.Array, tiling: Tiling) -> jax.Array:
     """Splits a shard, or a layer of it, as `tiling` says."""
-    return lax.with_sharding_constraint(array, _spec(array, tiling)) if _is_in_use() else array
+    return lax.with_sharding_constraint(array, spec(array.ndim, tiling)) if _is_in_use() else array
 
 
 def replicated(tree: PyTree) -> PyTree:
     return lax.with_sharding_constraint(tree, PartitionSpec()) if _is_in_use() else tree
+
+
+def by_hand(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`fn` on each device's own part of arrays that are padded already."""
+    if not _is_in_use():
+        return fn
+    return jax.shard_map(
+        fn, in_specs=in_specs, out_specs=out_specs, axis_names=frozenset({TENSOR}), check_vma=False
+    )
 
 
 def on_own_parts(
@@ -41,9 +51,7 @@ def on_own_parts(
     """
     if not _is_in_use() or not any(array.size for array in arrays):
         return fn(arrays)
-    specs = list(map(_spec, arrays, tilings))
-    manual = jax.shard_map(
-        fn, in_specs=(specs,), out_specs=specs, axis_names=frozenset({TENSOR}), check_vma=False
-    )
-    results = manual([pad_axes(x, t.tensor_padding) for x, t in zip(arrays, tilings, strict=True)])
+    pairs = list(zip(arrays, tilings, strict=True))
+    specs = [spec(x.ndim, t) for x, t in pairs]
+    results = by_hand(fn, (specs,), specs)([pad_axes(x, t.tensor_padding) for x, t in pairs])
     return [trim_axes(x, t.tensor_padding) for x, t in zip(results, tilings, strict=True)]

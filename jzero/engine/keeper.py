@@ -1,0 +1,114 @@
+"""Where the state's arrays rest between steps, and how they enter and leave a compiled program."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jzero.engine.state import State, from_host, sharding_of, tilings_of
+from jzero.layout.layout import FP32, Layout
+from jzero.layout.mesh import AXES, TENSOR, is_compile_only
+from jzero.layout.tiling import Memory, Tiling, pad_axes, trim_axes
+from jzero.offload import shards, swapped
+from jzero.offload.shards import OnDisk, OnHost, Shard
+from jzero.offload.swap import SwapSpace
+from jzero.offload.swapped import Swapped
+
+
+class Keeper:
+    """`shapes` is a state of stored shapes and types."""
+
+    def __init__(self, layout: Layout, shapes: State, space: SwapSpace | None) -> None:
+        self._layout, self._mesh, self._space = layout, layout.mesh, space
+        self.tilings = tilings = tilings_of(layout)
+        self.shardings = jax.tree.map(lambda tiling: sharding_of(tiling, layout.mesh), tilings)
+        # A mesh of described devices drops memory kinds. Its abstract twin keeps them.
+        mesh: Any = layout.mesh.abstract_mesh if is_compile_only(layout.mesh) else layout.mesh
+        self.shapes = jax.tree.map(
+            lambda x, t: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding_of(t, mesh)),
+            shapes,
+            tilings,
+        )
+        self.is_off_device = any(t.memory is not Memory.DEVICE for t in jax.tree.leaves(tilings))
+        manual = AXES if layout.mesh.shape[TENSOR] == 1 else AXES[:-1]
+        # As a program sees the state, with numbers in place of files.
+        self.passed_shardings = self._on_disk(
+            lambda _: NamedSharding(layout.mesh, swapped.NUMBERS_SPEC), self.shardings
+        )
+        specs = jax.tree.map(lambda tiling: tiling.manual_spec, tilings)
+        self.manual_specs = self._on_disk(lambda _: PartitionSpec(manual), specs)
+
+    def keep(self, array: jax.Array, tiling: Tiling) -> Any:
+        """Puts a padded and sharded array where the state has it."""
+        if array.sharding != (sharding := sharding_of(tiling, self._mesh)):
+            array = jax.device_put(array, sharding)
+        if tiling.memory is not Memory.DISK:
+            return array
+        assert self._space is not None
+        return Swapped(array, tiling, self._mesh, self._space)
+
+    def place(self, array: np.ndarray, tiling: Tiling, dtype: Any) -> Any:
+        """As `keep`, from the true shape on the host."""
+        return self.keep(from_host(self._mesh, array, tiling, dtype), tiling)
+
+    def store(self, leaves: Iterable[np.ndarray]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The user's parameters as `(weights, master)`. It holds one of `leaves` at a time."""
+        weights, master = [], []
+        for tensor, leaf in zip(self._layout.tensors, leaves, strict=True):
+            weights.append(self.place(leaf, tensor.parameter, tensor.dtype))
+            master.append(self.place(leaf, tensor.optimizer, FP32) if tensor.has_master else None)
+        return tuple(weights), tuple(master)
+
+    def require_room(self) -> None:
+        """For one more state on the disk."""
+        if self._space is not None:
+            per_device = sum(self._layout.bytes_per_device(Memory.DISK).values())
+            self._space.folder.require_room(per_device * len(self._mesh.local_devices))
+
+    def passed(self, state: State) -> State:
+        """`state` as the argument of a program."""
+        shape = swapped.numbers_shape(self._mesh)
+        return self._on_disk(lambda x: x.numbers() if isinstance(x, Swapped) else shape, state)
+
+    def settle(self, state: State, results: Any) -> None:
+        """Waits until the program that made `results` is done with the files of `state`."""
+        if self._space is not None:
+            jax.block_until_ready(results)
+            self._space.settle()
+            self._on_disk(Swapped.check, state)
+
+    def returned(self, old: State, new: State) -> State:
+        """The state after a step, which has overwritten the files of `old`."""
+        if self._space is None:
+            return new
+        self.settle(old, new)
+        return jax.tree.map(lambda x, y: x if isinstance(x, Swapped) else y, old, new)
+
+    def opened(self, state: State) -> State:
+        """Inside `shard_map`: shards that look whole along `tensor`, for `offload.shards`."""
+
+        def shard(array: jax.Array, tiling: Tiling, like: Any) -> Shard:
+            if tiling.memory is Memory.DISK:
+                return OnDisk(array, tiling, like.dtype)
+            if tiling.memory is Memory.HOST:
+                return OnHost(array, tiling)
+            return trim_axes(array, tiling.tensor_padding)
+
+        return jax.tree.map(shard, state, self.tilings, self.shapes)
+
+    def closed(self, state: State) -> State:
+        """The inverse of `opened`."""
+        return jax.tree.map(
+            lambda t, x: x.data if shards.is_away(x) else pad_axes(x, t.tensor_padding),
+            self.tilings,
+            state,
+        )
+
+    def _on_disk(self, fn: Any, state: State) -> State:
+        if self._space is None:
+            return state
+        return jax.tree.map(
+            lambda t, x: fn(x) if t.memory is Memory.DISK else x, self.tilings, state
+        )

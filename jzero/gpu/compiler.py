@@ -1,0 +1,87 @@
+"""The engine's own step, compiled from shapes for devices that exist only as a description."""
+
+import dataclasses
+import importlib.util
+import tempfile
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from jzero.config.schema import Config
+from jzero.engine.engine import initialize
+from jzero.engine.state import shapes_of
+from jzero.errors import ConfigError, JzeroError
+from jzero.gpu.cards import Card, card_named
+from jzero.layout.layout import Layout, format_bytes
+from jzero.paths import PyTree, is_function
+
+_PER_HOST = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledStep:
+    """What the compiler plans for each GPU. It has not timed any kernel, so a run may differ."""
+
+    device_bytes: int
+    host_bytes: int
+    card_bytes: int  # the memory that the GPU has
+    hlo: str = dataclasses.field(repr=False)  # in the order in which it would run
+    layout: Layout = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        device, card, host = map(
+            format_bytes, (self.device_bytes, self.card_bytes, self.host_bytes)
+        )
+        return f"For each GPU the compiler plans {device} of its {card}, and {host} on the host"
+
+
+def compile_step(
+    model: Any,
+    params: Any,
+    batch: PyTree,
+    gpu: str = "h100",
+    count: int = 1,
+    config: Config | None = None,
+    **arguments: Any,
+) -> CompiledStep:
+    """Compiles `Engine.step` for `count` GPUs, eight to a host. It allocates no weights.
+
+    Args:
+        model, config, arguments: as for `initialize`.
+        params: as for `Engine.init`. Only its shapes are read.
+        batch: one global batch, or its `jax.ShapeDtypeStruct`s.
+        gpu: t4, l4, a100, a100-40gb, h100 or h200.
+    """
+    card = card_named(gpu)
+    shapes = shapes_of(jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params)
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(config, Config) and config.offload.nvme_path:  # it is on another machine
+            offload = dataclasses.replace(config.offload, nvme_path=scratch)
+            config = dataclasses.replace(config, offload=offload)
+        engine = initialize(model, config=config, devices=_devices(card, count), **arguments)
+    compiled = engine.lower(engine.init(shapes), batch).compile()
+    memory, hlo = compiled.memory_analysis(), compiled.as_text() or ""
+    # Given no concrete device in the program, JAX compiles for the CPU in silence.
+    if memory is None or "operation_queue_id" not in hlo:
+        raise JzeroError(f"JAX {jax.__version__} did not use its GPU compiler. Upgrade jax.")
+
+    def total(side: str) -> int:
+        parts = {"argument": 1, "output": 1, "alias": -1, "temp": 1}
+        return sum(n * getattr(memory, f"{side}{part}_size_in_bytes") for part, n in parts.items())
+
+    return CompiledStep(total(""), total("host_"), card.memory_bytes, hlo, engine.layout)
+
+
+def _devices(card: Card, count: int) -> list[Any]:
+    if not isinstance(count, int) or count < 1:
+        raise ConfigError(f"count is {count!r}. Ask for 1 GPU or more.")
+    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        raise ConfigError(
+            'Compiling for a GPU needs JAX\'s CUDA plugin. Run: pip install ".[gpu-compiler]"'
+        )
+    topology = f"{-(-count // _PER_HOST)}x1x{min(count, _PER_HOST)}"
+    described = topologies.get_topology_desc(
+        platform="cuda", target_config=card.target_config(), topology=topology
+    )
+    return described.devices[:count]

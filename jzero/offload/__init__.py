@@ -1,0 +1,1 @@
+"""Arrays that live off the devices, in host memory or in files."""

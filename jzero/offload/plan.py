@@ -1,0 +1,99 @@
+"""Decides in which memory each array lives, and the pieces in which it streams."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jzero.config.placement import Offload
+from jzero.config.schema import Config
+from jzero.errors import warn
+from jzero.layout.layout import FP32, Layout, Tensor
+from jzero.layout.tiling import Memory, Tiling
+
+MEMORIES = {"none": Memory.DEVICE, "cpu": Memory.HOST, "nvme": Memory.DISK}
+_with = dataclasses.replace
+
+
+def slice_elements(settings: Offload) -> float:
+    """The most elements of one array that a pass of the update holds on the device."""
+    if {settings.optimizer, settings.params, settings.gradients} == {"none"}:
+        return math.inf
+    return settings.slice_mib * 2**20 / FP32.itemsize
+
+
+def moved(tiling: Tiling, dtype: Any, memory: Memory) -> Tiling:
+    """Scalars and random keys stay on the device."""
+    stays = math.prod(tiling.shape) <= 1 or jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    return _with(tiling, memory=Memory.DEVICE if stays else memory)
+
+
+def place_tensors(layout: Layout, config: Config) -> Layout:
+    settings = config.offload
+
+    def place(tensor: Tensor) -> Tensor:
+        cuts = _pieces(tensor, slice_elements(settings))
+        is_large = tensor.parameter.layer_size >= config.zero.keep_whole_below
+        weights = MEMORIES[settings.params if is_large else "none"]
+        return _with(
+            tensor,
+            parameter=moved(_with(tensor.parameter, **cuts), tensor.dtype, weights),
+            gradient=moved(_with(tensor.gradient, **cuts), FP32, MEMORIES[settings.gradients]),
+            optimizer=_with(tensor.optimizer, **cuts),
+        )
+
+    return _with(layout, tensors=tuple(map(place, layout.tensors)))
+
+
+def _pieces(tensor: Tensor, limit: float) -> dict[str, Any]:
+    """The fewest equal pieces that keep to `limit`, along an axis that no mesh axis splits."""
+    tiling = tensor.optimizer
+    shape = tiling.device_shape[tiling.stacked :]
+    taken = {tiling.axis, tiling.tensor_axis, tensor.parameter.axis, tensor.parameter.tensor_axis}
+    axes = [axis for axis in range(-len(shape), 0) if axis not in taken and shape[axis] > 1]
+    if (size := math.prod(shape)) <= limit or not axes:
+        return {}
+
+    def pieces(axis: int) -> int:
+        length = shape[axis]
+        small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+        divisors = small + [length // n for n in small]
+        return min((n for n in divisors if size / n <= limit), default=length)
+
+    # The outermost axis copies fastest, so another must save half the rounds to win.
+    def cost(axis: int) -> tuple[float, int]:
+        return max(size / pieces(axis), limit), pieces(axis) * (1 if axis == axes[0] else 2)
+
+    axis = min(axes, key=cost)
+    return {"piece_axis": axis, "pieces": pieces(axis)}
+
+
+def place_optimizer(layout: Layout, settings: Offload) -> Layout:
+    """Moves whole arrays, the largest first, for as long as that comes nearer to the ratio."""
+    if settings.optimizer == "none":
+        return layout
+    masters = [i for i, tensor in enumerate(layout.tensors) if tensor.has_master]
+    arrays = [*layout.moments, *((layout.tensors[i].optimizer, FP32) for i in masters)]
+    tilings = [moved(tiling, dtype, MEMORIES[settings.optimizer]) for tiling, dtype in arrays]
+    sizes = {
+        i: tiling.elements_per_device * arrays[i][1].itemsize
+        for i, tiling in enumerate(tilings)
+        if tiling.memory is not Memory.DEVICE
+    }
+    left = settings.ratio * (total := sum(sizes.values()))
+    for i in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if sizes[i] <= 2 * left:
+            left -= sizes[i]
+        else:
+            tilings[i] = arrays[i][0]
+    if abs(left) > 0.1 * total:
+        warn(
+            f"offload.ratio is {settings.ratio}, but {settings.ratio - left / total:.2f} of the "
+            "optimizer's state moves. Arrays move whole, and this model has few large ones."
+        )
+    moments = tuple(zip(tilings, (dtype for _, dtype in layout.moments), strict=False))
+    placed = dict(zip(masters, tilings[len(moments) :], strict=True))
+    tensors = (_with(t, optimizer=placed.get(i, t.optimizer)) for i, t in enumerate(layout.tensors))
+    return _with(layout, tensors=tuple(tensors), moments=moments)

@@ -1,0 +1,58 @@
+"""An array of the state that is in swap files, as the host sees it between steps."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jzero.layout import windows
+from jzero.layout.mesh import AXES
+from jzero.layout.tiling import Tiling
+from jzero.offload.swap import SwapFile, SwapSpace
+
+NUMBERS_SPEC = PartitionSpec(AXES)
+
+
+def numbers_shape(mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """What a compiled program gets in place of the array: each device's file number."""
+    return jax.ShapeDtypeStruct((mesh.size,), np.int32, sharding=NamedSharding(mesh, NUMBERS_SPEC))
+
+
+class Swapped:
+    """Its files are deleted when nothing refers to it any more."""
+
+    def __init__(self, array: jax.Array, tiling: Tiling, mesh: Mesh, space: SwapSpace) -> None:
+        self.shape, self.dtype = array.shape, array.dtype
+        self._tiling, self._mesh, self._sharding = tiling, mesh, array.sharding
+        self._files = {
+            shard.device: SwapFile(space, windows.split(np.asarray(shard.data), tiling))
+            for shard in array.addressable_shards
+        }
+        self.check()
+
+    def __repr__(self) -> str:
+        return f"Swapped({self.dtype}{list(self.shape)})"
+
+    def check(self) -> None:
+        for file in self._files.values():
+            file.check()
+
+    def numbers(self) -> jax.Array:
+        self.check()
+        like, files = numbers_shape(self._mesh), self._files
+        numbers = np.array([files[d].number if d in files else -1 for d in self._mesh.devices.flat])
+        return jax.make_array_from_callback(
+            like.shape, like.sharding, lambda i: numbers[i].astype(like.dtype)
+        )
+
+    def load(self) -> jax.Array:
+        """The array, in host memory."""
+        tiling = self._tiling
+        part = windows.shape_of(tiling.device_shape, tiling, windows.nth(tiling, 0))
+
+        def shard(device: jax.Device) -> jax.Array:
+            parts = self._files[device].read_all().view(self.dtype).reshape(-1, *part)
+            there = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
+            return jax.device_put(windows.join(parts, tiling), there)
+
+        shards = list(map(shard, self._files))
+        return jax.make_array_from_single_device_arrays(self.shape, self._sharding, shards)
