@@ -79,6 +79,14 @@ def make_engine(model, optimizer=None, stage=3, devices=8, micro=None, frozen=No
     return jzero.initialize(model, optimizer, jzero.Config(**settings), devices, frozen, rule)
 
 
+def offloaded(place, stage, folder=None, **settings):
+    """The `offload` settings that move everything that `stage` can to "cpu" or "nvme"."""
+    if place == "none":
+        return {}
+    moved = {"optimizer": place, "params": place if stage == 3 else "none", "gradients": "cpu"}
+    return moved | ({"nvme_path": folder} if place == "nvme" else {}) | settings
+
+
 def train(engine, params, batches):
     state, history = engine.init(params), []
     for batch in batches:

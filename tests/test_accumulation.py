@@ -1,5 +1,7 @@
 """Gradients and losses add up rightly over micro-batches and devices."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from reference import (
     make_engine,
     mlp_loss,
     mlp_params,
+    offloaded,
     plain_loop,
     regression_batches,
     train,
@@ -21,22 +24,29 @@ from reference import (
 import jzero
 
 
+@functools.cache
+def on_the_whole_batch():
+    return plain_loop(mlp_loss, mlp_params(), optax.sgd(0.02, 0.5), regression_batches(rows=64))
+
+
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("accumulation", [1, 2, 8])
-def test_accumulation_equals_the_whole_batch(stage, accumulation):
+@pytest.mark.parametrize("place", ["none", "cpu", "nvme"])
+def test_accumulation_equals_the_whole_batch(stage, accumulation, place, tmp_path):
     params, batches = mlp_params(), regression_batches(rows=64)
-    sgd = optax.sgd(0.02)
-    engine = make_engine(MLP, sgd, stage, batch={"size": 64, "accumulation": accumulation})
+    batch, offload = {"size": 64, "accumulation": accumulation}, offloaded(place, stage, tmp_path)
+    engine = make_engine(MLP, optax.sgd(0.02, 0.5), stage, batch=batch, offload=offload)
     state, history = train(engine, params, batches)
-    expected, _, expected_history = plain_loop(mlp_loss, params, sgd, batches)
+    expected, _, expected_history = on_the_whole_batch()
     assert_close((engine.params(state), history), (expected, expected_history))
 
     def after_one_step(changed_row):
         y = batches[0]["y"] + (np.arange(64) == changed_row)
         return engine.params(train(engine, params, [batches[0] | {"y": y}])[0])["out"]
 
+    unchanged = after_one_step(None)
     for row in (0, 7):  # the first and the last micro-batch of one device
-        assert np.abs(after_one_step(row) - after_one_step(None)).max() > 1e-4
+        assert np.abs(after_one_step(row) - unchanged).max() > 1e-4
 
 
 @pytest.mark.parametrize("stage", STAGES)

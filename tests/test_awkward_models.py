@@ -19,6 +19,7 @@ from reference import (
     mlp_loss,
     mlp_params,
     normal,
+    offloaded,
     plain_loop,
     regression_batches,
     train,
@@ -174,13 +175,16 @@ def test_idle_head_gets_no_stale_gradient():
     [[(), (1,), (3,), (7, 13), (0, 8), (1009, 5)], [(), (4,)]],
     ids=["odd", "five numbers"],
 )
-def test_tiny_and_odd_tensors(shapes, devices, stage):
+@pytest.mark.parametrize("is_offloaded", [False, True])
+def test_tiny_and_odd_tensors(shapes, devices, stage, is_offloaded, tmp_path):
     def add_one(updates, params):  # so that any padding that reached the norm would show
         return jax.tree.map(lambda u: u + 1, updates)
 
     optimizer = optax.chain(optax.stateless(add_one), optax.clip_by_global_norm(1), ADAM)
     batches = regression_batches(rows=24)
-    assert_law(every_leaf_loss, normal(0, shapes), optimizer, batches, devices, stage=stage)
+    place = ("cpu", "nvme")[(stage + devices) % 2] if is_offloaded else "none"
+    settings = {"stage": stage, "offload": offloaded(place, stage, tmp_path, slice_mib=2**-11)}
+    assert_law(every_leaf_loss, normal(0, shapes), optimizer, batches, devices, **settings)
 
 
 def test_undeclared_parameter_is_named():

@@ -31,12 +31,12 @@ def test_run(name, is_pipeline, tmp_path):
         stages = 2 if tensor == 2 or schedule == "interleaved" else 4
         run["ds_config"]["pipeline"] = {"stages": stages, "schedule": schedule}
         run["ds_config"]["tensor_parallel"] = {"autotp_size": tensor}
-        run["ds_config"]["zero_optimization"]["stage"] = index // 4 % 4
+        if "offload_param" not in run["ds_config"]["zero_optimization"]:
+            run["ds_config"]["zero_optimization"]["stage"] = index // 4 % 4
         run["ds_config"]["gradient_accumulation_steps"] = 4
         run["world_size"] *= stages * tensor
-    for key in ("offload_optimizer", "offload_param"):  # placement only, and jzero lacks it
-        run["ds_config"]["zero_optimization"].pop(key, None)
     config = jzero.Config.from_deepspeed(run["ds_config"])
+    assert (config.offload.optimizer == "cpu") == ("offload" in name)
     model, params = jzero.models.from_pretrained(GOLDEN / "models" / run["model"])
     if config.precision.dtype == "bf16":
         params = jax.tree.map(lambda p: p.astype(jnp.bfloat16), params)

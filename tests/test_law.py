@@ -78,10 +78,33 @@ def random_model(draw, least_layers=1):
     return jzero.Chain(segments), params
 
 
-@pytest.mark.filterwarnings("ignore:The optimizer treats", "ignore:recompute=full")
+def random_offload(draw, stage, folder):
+    """A third of the runs have none. Slices of 32 numbers cut even these tensors up."""
+    if draw.random() < 1 / 3:
+        return {}
+    offload = {
+        "optimizer": draw.choice(["none", "cpu", "cpu", "nvme"]),
+        "params": draw.choice(["none", "cpu", "nvme"]) if stage == 3 else "none",
+        "gradients": draw.choice(["none", "cpu"]),
+    }
+    if set(offload.values()) != {"none"}:
+        offload["slice_mib"] = draw.choice([32 * 4 / 2**20, 64])
+    if "nvme" in offload.values():
+        offload |= {"nvme_path": folder, "buffer_mib": draw.choice([0, 1])}
+    if offload["optimizer"] != "none":
+        offload["ratio"] = draw.choice([1, 1, 0.5])
+    if offload["optimizer"] == "cpu":
+        offload["update"] = draw.choice(["device", "host"])
+    return offload | {"activations": draw.choice(["none", "cpu"])}
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:The optimizer treats", "ignore:offload.ratio")
+
+
+@pytest.mark.filterwarnings("ignore:recompute=full")
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_law(optimizer, stage):
+def test_law(optimizer, stage, tmp_path):
     draw = random.Random(f"{optimizer} {stage}")
     chain, params = random_model(draw)
     # Counting through the devices, rather than drawing, gives each stage every number of them.
@@ -99,6 +122,7 @@ def test_law(optimizer, stage):
         clip_norm=draw.choice([0.0, 0.0, 0.2]),
         recompute=draw.choice(["none", "matmuls", "full"]),
         zero={"keep_whole_below": draw.choice([0, 0, 20])},
+        offload=random_offload(draw, stage, tmp_path),
     )
 
 
@@ -114,9 +138,8 @@ MESHES = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:The optimizer treats")
 @pytest.mark.parametrize("case", range(32))
-def test_law_on_a_mesh(case):
+def test_law_on_a_mesh(case, tmp_path):
     """Each schedule meets each ZeRO stage twice. Optimizers and meshes take turns."""
     draw = random.Random(case)
     stages, replicas, shard, tensor = MESHES[case % len(MESHES)]
@@ -138,4 +161,5 @@ def test_law_on_a_mesh(case):
         pipeline=pipeline,
         mesh={"shard": shard, "tensor": tensor},
         tensor_rule={"tied": P("tensor"), "stack/w": P(None, "tensor"), "shared": P("tensor")}.get,
+        offload=random_offload(draw, case % 4, tmp_path),
     )

@@ -17,6 +17,7 @@ from reference import (
     mlp_loss,
     mlp_params,
     normal,
+    offloaded,
     plain_loop,
     regression_batches,
     train,
@@ -52,11 +53,16 @@ def numpy_muon(path, w, g, state, t):
 
 
 @pytest.mark.parametrize(
-    ("stage", "devices", "stages"),
-    [(0, 8, 1), (1, 3, 1), (2, 8, 1), (3, 3, 1), (3, 8, 1), (1, 3, 2), (3, 2, 3)],
+    ("stage", "devices", "stages", "place"),
+    [
+        *((*case, "none") for case in [(0, 8, 1), (1, 3, 1), (2, 8, 1), (3, 3, 1), (3, 8, 1)]),
+        *[(1, 3, 2, "none"), (3, 2, 3, "none"), (2, 3, 1, "cpu"), (3, 2, 2, "nvme")],
+    ],
 )
 @pytest.mark.parametrize("name", ["lamb", "muon"])
-def test_lamb_and_muon_use_each_whole_tensor_and_each_layer(name, stage, devices, stages):
+def test_lamb_and_muon_use_each_whole_tensor_and_each_layer(
+    name, stage, devices, stages, place, tmp_path
+):
     shapes = {"a": (24, 40), "b": (40, 7), "embed": (9, 8), "stack": (5, 7, 10), "bias": (5, 10)}
     params, stacked = normal(0, shapes), ("stack", "bias")
     params["b"] *= 100
@@ -81,7 +87,10 @@ def test_lamb_and_muon_use_each_whole_tensor_and_each_layer(name, stage, devices
     ]
     settings = {"name": name, "lr": LR, "weight_decay": DECAY, "eps": 1e-4}
     settings |= {"adam_lr": LR / 4} if name == "muon" else {}
-    config = jzero.Config(zero={"stage": stage}, optimizer=settings, pipeline={"stages": stages})
+    offload = offloaded(place, stage, tmp_path, slice_mib=2**-11)
+    config = jzero.Config(
+        zero={"stage": stage}, optimizer=settings, pipeline={"stages": stages}, offload=offload
+    )
     engine = jzero.initialize(chain, config=config, devices=devices * stages)
     state, _ = train(engine, params, batches)
 

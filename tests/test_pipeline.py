@@ -1,6 +1,7 @@
 """Pipelines and the rest of the mesh, beyond what the law's random draws cover."""
 
 import collections
+import json
 import re
 
 import chex
@@ -23,6 +24,7 @@ from reference import (
     mlp_loss,
     mlp_params,
     normal,
+    offloaded,
     plain_loop,
     regression_batches,
     shapes_of,
@@ -40,8 +42,12 @@ def stages_of(engine):
 
 
 @pytest.mark.filterwarnings("ignore:These DeepSpeed keys have no effect")
-def test_shipped_config_with_zero_2_in_a_pipeline_learns():
-    config = jzero.Config.from_deepspeed(ROOT / "configs" / "pipeline_zero2.json")
+@pytest.mark.parametrize("switched", [False, True])
+def test_shipped_config_with_zero_2_in_a_pipeline_learns(switched):
+    keys = json.loads((ROOT / "configs" / "pipeline_zero2.json").read_text())
+    keys["zero_optimization"] |= {"cpu_offload": switched, "contiguous_gradients": switched}
+    config = jzero.Config.from_deepspeed(keys)
+    assert (config.offload.optimizer == "cpu") == switched
     model = jzero.models.named("gpt2-tiny", width=16)
     engine = jzero.initialize(model, config=config, devices=4)
     _, history = train(engine, model.init, [{"input_ids": np.arange(16).reshape(2, 8)}] * 30)
@@ -50,9 +56,17 @@ def test_shipped_config_with_zero_2_in_a_pipeline_learns():
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_mlp_on_two_stages_of_four_replicas(stage):
+@pytest.mark.parametrize("place", ["none", "cpu"])
+def test_mlp_on_two_stages_of_four_replicas(stage, place):
     params, batches, adam = mlp_params(layers=8), regression_batches(64), optax.adam(1e-2, eps=1e-3)
-    engine = make_engine(MLP, adam, stage, pipeline={"stages": 2}, batch={"size": 64, "micro": 4})
+    engine = make_engine(
+        MLP,
+        adam,
+        stage,
+        pipeline={"stages": 2},
+        batch={"size": 64, "micro": 4},
+        offload=offloaded(place, stage),
+    )
     state, history = train(engine, params, batches)
     found = engine.params(state), engine.optimizer_state(state), history
     assert_close(found, plain_loop(mlp_loss, params, adam, batches))

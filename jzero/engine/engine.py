@@ -275,10 +275,7 @@ class Engine:
     def _check_state(self, state: State) -> None:
         tilings = self._program.tilings
         structure: Any = jax.tree.structure(state)
-        if structure != jax.tree.structure(tilings) or any(
-            array.shape != tiling.padded_shape
-            for array, tiling in zip(state.weights, tilings.weights, strict=True)
-        ):
+        if structure != jax.tree.structure(tilings) or not self._program.keeper.has_kept(state):
             raise InputError(
                 "`state` is not a state of this engine. Pass what its init or step returned; "
                 "to move weights between engines, use new.init(old.params(state))."

@@ -67,6 +67,22 @@ class Keeper:
             per_device = sum(self._layout.bytes_per_device(Memory.DISK).values())
             self._space.folder.require_room(per_device * len(self._mesh.local_devices))
 
+    def has_kept(self, state: State) -> bool:
+        """Whether each array has the shape and the kind of place that this layout gives it."""
+
+        def fits(tiling: Tiling, x: Any) -> bool:
+            if isinstance(x, Swapped):
+                return tiling.memory is Memory.DISK and x.tiling == tiling
+            if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+                is_on_host = x.sharding.memory_kind == "pinned_host"
+                return tiling.memory is (Memory.HOST if is_on_host else Memory.DEVICE)
+            return isinstance(x, jax.ShapeDtypeStruct) or tiling.memory is not Memory.DISK
+
+        pairs = zip(state.weights, self.tilings.weights, strict=True)
+        return all(x.shape == tiling.padded_shape for x, tiling in pairs) and jax.tree.all(
+            jax.tree.map(fits, self.tilings, state)
+        )
+
     def passed(self, state: State) -> State:
         """`state` as the argument of a program."""
         shape = swapped.numbers_shape(self._mesh)

@@ -1,4 +1,4 @@
-"""XLA's own limits on a GPU's memory and on pinned host memory. It reads them once, at its start."""
+"""XLA's limits on a GPU's memory and on pinned host memory. It reads them once, at its start."""
 
 import os
 from collections.abc import MutableMapping

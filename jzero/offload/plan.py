@@ -71,7 +71,6 @@ def _pieces(tensor: Tensor, limit: float) -> dict[str, Any]:
 
 
 def place_optimizer(layout: Layout, settings: Offload) -> Layout:
-    """Moves whole arrays, the largest first, for as long as that comes nearer to the ratio."""
     if settings.optimizer == "none":
         return layout
     masters = [i for i, tensor in enumerate(layout.tensors) if tensor.has_master]
@@ -82,18 +81,28 @@ def place_optimizer(layout: Layout, settings: Offload) -> Layout:
         for i, tiling in enumerate(tilings)
         if tiling.memory is not Memory.DEVICE
     }
-    left = settings.ratio * (total := sum(sizes.values()))
-    for i in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        if sizes[i] <= 2 * left:
-            left -= sizes[i]
-        else:
-            tilings[i] = arrays[i][0]
-    if abs(left) > 0.1 * total:
+    total = sum(sizes.values())
+    chosen = _nearest_sum(sizes, settings.ratio * total)
+    if total and abs((share := sum(map(sizes.__getitem__, chosen)) / total) - settings.ratio) > 0.1:
         warn(
-            f"offload.ratio is {settings.ratio}, but {settings.ratio - left / total:.2f} of the "
-            "optimizer's state moves. Arrays move whole, and this model has few large ones."
+            f"offload.ratio is {settings.ratio}, but {share:.2f} of the optimizer's state moves. "
+            "Arrays move whole, and this model has few large ones."
         )
+    tilings = [tiling if i in chosen else arrays[i][0] for i, tiling in enumerate(tilings)]
     moments = tuple(zip(tilings, (dtype for _, dtype in layout.moments), strict=False))
     placed = dict(zip(masters, tilings[len(moments) :], strict=True))
     tensors = (_with(t, optimizer=placed.get(i, t.optimizer)) for i, t in enumerate(layout.tensors))
     return _with(layout, tensors=tuple(tensors), moments=moments)
+
+
+def _nearest_sum(sizes: dict[int, int], wanted: float) -> set[int]:
+    """Takes the largest that still fit, unless going over with one of them comes nearer."""
+    taken: set[int] = set()
+    left, best, least = wanted, taken, math.inf
+    for i in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if sizes[i] <= left:
+            taken.add(i)
+            left -= sizes[i]
+        elif sizes[i] - left < least:
+            best, least = taken | {i}, sizes[i] - left
+    return taken if left <= least else best

@@ -22,7 +22,7 @@ class Swapped:
 
     def __init__(self, array: jax.Array, tiling: Tiling, mesh: Mesh, space: SwapSpace) -> None:
         self.shape, self.dtype = array.shape, array.dtype
-        self._tiling, self._mesh, self._sharding = tiling, mesh, array.sharding
+        self.tiling, self._mesh, self._sharding = tiling, mesh, array.sharding
         self._files = {
             shard.device: SwapFile(space, windows.split(np.asarray(shard.data), tiling))
             for shard in array.addressable_shards
@@ -46,7 +46,7 @@ class Swapped:
 
     def load(self) -> jax.Array:
         """The array, in host memory."""
-        tiling = self._tiling
+        tiling = self.tiling
         part = windows.shape_of(tiling.device_shape, tiling, windows.nth(tiling, 0))
 
         def shard(device: jax.Device) -> jax.Array:
