@@ -26,7 +26,7 @@ class Data(Section):
     )
     fields: tuple[str, ...] = setting(
         (),
-        "A record's field with the text or the chat, or its two with prompt and completion. "
+        "A record's field with the text or the chat, or those of the prompt and the answer. "
         "Default: the usual names, such as text and messages.",
     )
     tokenizer: str | None = setting(
@@ -36,7 +36,9 @@ class Data(Section):
     )
     chat_template: str | None = setting(None, "A Jinja file. Default: the tokenizer's template.")
     length: int = setting(128, "Tokens in a row.", least=2)
-    boundaries: bool = setting(True, "Keep attention and loss within each document of a row.")
+    boundaries: bool = setting(
+        True, "Keep attention within each document of a row. Chats always do."
+    )
     epochs: float | None = setting(
         None, "Passes over the data. With steps too, the run ends at whichever comes first."
     )
@@ -51,10 +53,6 @@ class Data(Section):
             raise ConfigError(f"data.epochs is {self.epochs}. Set it above 0.")
         if "" in (self.path, self.held_out_path, *self.mix):
             raise ConfigError("A path of the data is empty. Name a file or a folder.")
-        if len(self.fields) > 2:
-            raise ConfigError(
-                f"data.fields is {self.fields}. Name one field, or two for prompt and completion."
-            )
         named = [name for name in ("path", "mix", "source") if getattr(self, name)]
         if len(named) > 1:
             raise ConfigError(

@@ -99,8 +99,10 @@ class HuggingFace(Tokenizer):
         self.special = tuple(sorted({*added, *self.roles.values()}))
         if (eos := self.roles.get("eos_token")) in vocab:
             self.end = (vocab[eos],)
-        framed, plain = self._tokenizer.encode("a").ids, self.encode("a").tolist()
-        self.start = tuple(framed[: framed.index(plain[0])]) if plain else ()
+        with contextlib.suppress(InputError, IndexError):  # a list of words may have no "a"
+            first = self.encode("a")[0]
+            framed = self._tokenizer.encode("a").ids
+            self.start = tuple(framed[: framed.index(first)])
         templates = self._files.get(_TEMPLATE) or config.get("chat_template") or []
         if isinstance(templates, str):
             templates = [{"name": "default", "template": templates}]
@@ -121,7 +123,11 @@ class HuggingFace(Tokenizer):
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         # Before tokenizers 1.0, the plain method also works out each token's place in the text.
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
-        return [np.asarray(e.ids, np.int32) for e in encode(list(texts), add_special_tokens=False)]
+        try:
+            encoded = encode(list(texts), add_special_tokens=False)
+        except Exception as cause:
+            raise InputError(f"The tokenizer fails on the text: {cause}. Use another.") from cause
+        return [np.asarray(encoding.ids, np.int32) for encoding in encoded]
 
     def decode(self, tokens: np.ndarray, special: bool = False) -> str:
         return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=not special)

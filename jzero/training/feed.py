@@ -2,66 +2,145 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import json
+import math
+import zlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from jzero.config.schema import Config
-from jzero.data.corpus import Batch, Corpus, python_reference
+from jzero.data import order, sources
 from jzero.data.tokenizer import Tokenizer
+from jzero.data.tokens import IGNORED, Batch, Rows, stack
 from jzero.errors import ConfigError, InputError, warn
 from jzero.text import read_text
+
+_SAMPLE_CHARS = 200  # of each stretch of the masked sample
 
 
 class Feed:
     """Global batches of `size` rows."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, size: int) -> None:
-        if config.steps is None:
-            raise ConfigError(
-                "The length of the run is missing. Set steps, as in --config.steps=100."
-            )
         data = config.data
-        self._config, self._tokenizer = config, tokenizer
-        self.size, self.steps = size, config.steps
-        self._name = "Python's language reference" if data.path is None else data.path
-        self._tokens = tokenizer.encode(
-            python_reference() if data.path is None else read_text(data.path)
-        )
-        self._corpus = Corpus.split(self._tokens, data.length, data.held_out, self._name)
-        self.checksum = self._corpus.checksum
-        if data.held_out and len(self._corpus.held_out) < 2:
-            warn("The text is too short to hold any of it out. Raise data.held_out to evaluate.")
+        if config.steps is None and data.epochs is None:
+            raise ConfigError(
+                "The length of the run is missing. Set steps, as in --config.steps=100, "
+                "or data.epochs."
+            )
+        if data.chat_template is not None:
+            tokenizer.use_chat_template(read_text(data.chat_template))
+        self._config, self._tokenizer, self.size = config, tokenizer, size
+        self._sources, self._apart = sources.load(data, tokenizer, config.seed)
+        self._training = [source.training for source in self._sources]
+        self._held_out = [s.held_out for s in ([self._apart] if self._apart else self._sources)]
+        self._are_tokens = isinstance(self._training[0], Rows)
+        self._epoch = sum(map(len, self._training))
+        weights = data.weights or list(map(len, self._training))
+        self._shares = [weight / sum(weights) for weight in weights]
+
+        # Rounded first, since 1.1 * 100 is a little over 110.
+        self._epoch_steps = data.epochs and math.ceil(round(data.epochs * self._epoch, 6) / size)
+        self.steps = int(min(filter(None, [config.steps, self._epoch_steps]), default=1))
+        content = [[source.crc32, len(source.training)] for source in self._sources]
+        self.checksum = zlib.crc32(json.dumps([content, data.weights]).encode())
+        if (data.held_out or self._apart) and not self._held_out_counts().any():
+            warn("The data is too short to hold any of it out. Raise data.held_out to evaluate.")
 
     def require_vocabulary(self, size: int) -> None:
-        tokens, tokenizer = self._tokens, self._tokenizer
-        if (highest := int(tokens.max())) >= size:
-            raise InputError(
-                f"{self._name} has the token {highest} ({tokenizer.decode(np.array([highest]))!r}) "
-                f"at position {tokens.argmax()}, beyond the model's vocabulary of {size}. "
-                f"Use the model's own tokenizer, or set model.vocab_size={tokenizer.vocab_size}."
-            )
+        if not self._are_tokens:
+            return
+        known = self._tokenizer.vocab_size
+        for source in filter(None, [*self._sources, self._apart]):
+            highest = max(rows.tokens.highest for rows in (source.training, source.held_out))
+            is_known = highest < known
+            shown = f" ({self._tokenizer.decode(np.array([highest]), True)!r})" if is_known else ""
+            if highest >= size:
+                raise InputError(
+                    f"{source.name} has the token {highest}{shown}, beyond the model's vocabulary "
+                    f"of {size}. Set data.tokenizer to the one that fits both, or "
+                    f"model.vocab_size to at least {max(known, highest + 1)}."
+                )
+            if not is_known:
+                warn(
+                    f"{source.name} has the token {highest}, but the tokenizer only {known}. For "
+                    "samples and export, set data.tokenizer to the one that made the file."
+                )
 
     def describe(self) -> str:
-        corpus = self._corpus
-        return (
-            f"Training on {self._name}: {corpus.rows.size:,} tokens and {len(corpus.held_out):,} "
-            f"held out, in batches of {self.size} x {self._config.data.length}"
-        )
+        data = self._config.data
+        lines = [
+            f"Training on {source.name}{f' for {share:.1%} of the rows' * (share < 1)}: "
+            f"{source.summary}"
+            for source, share in zip(self._sources, self._shares, strict=True)
+        ]
+        if self._apart is not None:
+            lines.append(f"Evaluating on {self._apart.name}: {self._apart.summary}")
+        shape = f"{self.size} x {data.length}" if self._are_tokens else self.size
+        epochs = self.steps * self.size / self._epoch
+        lines.append(f"{self.steps:,} batches of {shape} make {epochs:,.2f} epochs")
+        if self._epoch_steps and self.steps < self._epoch_steps:
+            lines[-1] += f". For all of data.epochs={data.epochs:g}, set --config.steps=None"
+        if chats := [rows for rows in self._training if self._are_tokens and "labels" in rows.keys]:
+            lines.append(self._masked_sample(chats[0][0]))
+        return "\n".join(lines)
+
+    def _masked_sample(self, row: Batch) -> str:
+        lines = ["The first record, as the model sees it. Only the answers have a loss:"]
+        first = row["segment_ids"] == 0
+        pairs = zip(row["input_ids"][first], row["labels"][first] != IGNORED, strict=True)
+        for is_answer, stretch in itertools.groupby(pairs, key=lambda pair: pair[1]):
+            text = self._tokenizer.decode(np.array([token for token, _ in stretch]), special=True)
+            if len(text) > _SAMPLE_CHARS:
+                text = f"{text[: _SAMPLE_CHARS // 2]} [...] {text[-_SAMPLE_CHARS // 2 :]}"
+            lines.append(f"  {'answer' if is_answer else 'masked'}  {text!r}")
+        return "\n".join(lines)
 
     @contextlib.contextmanager
     def batches(self, skip: int, own: slice = slice(None)) -> Iterator[Iterator[Batch]]:
         """The rows `own` of each global batch, after the first `skip` rows of the run."""
-        seed = self._config.seed
-        whole = (self._corpus.training_batch(i, self.size, seed, skip) for i in itertools.count())
-        yield ({name: array[own] for name, array in batch.items()} for batch in whole)
+        rows = order.endless(self._training, self._config.data.weights, self._config.seed)
+        places = range(self.size)[own]
+
+        def batch_at(step: int) -> Batch:
+            chosen = [rows[skip + step * self.size + place] for place in places]
+            return self._stack(chosen, self._training, len(places))
+
+        with order.ahead(batch_at) as batches:
+            yield batches
 
     def held_out(self) -> list[Batch]:
-        """Global batches of one shape, to evaluate."""
-        return list(self._corpus.held_out_batches(self.size, self._config.log.eval_batches))
+        """Global batches of one shape, to evaluate. The last may be padded."""
+        counts = zip(self._held_out, self._held_out_counts(), strict=True)
+        # Spread over all that is held out, which may be sorted by subject.
+        rows = [part[int(i * len(part) // n)] for part, n in counts for i in range(n)]
+        return [
+            self._stack(rows[start : start + self.size], self._held_out, self.size, masked=True)
+            for start in range(0, len(rows), self.size)
+        ]
+
+    def _held_out_counts(self) -> np.ndarray:
+        """How many rows of each source are evaluated: in the shares of training, if they last."""
+        limit = self._config.log.eval_batches * self.size
+        shares = np.array([1.0] if self._apart else self._shares)
+        counts = np.minimum(np.ceil(limit * shares), list(map(len, self._held_out))).astype(int)
+        counts[counts.argmax()] -= min(max(counts.sum() - limit, 0), counts.max())
+        # Only the user knows how their own rows could be padded.
+        return counts if self._are_tokens else counts // self.size * self.size
+
+    def _stack(
+        self, rows: Sequence[Batch], parts: Sequence[Rows], size: int, masked: bool = False
+    ) -> Batch:
+        if not self._are_tokens:
+            return self._training[0].stack(rows)
+        keys = {key for part in parts for key in part.keys} | (
+            {"attention_mask"} if masked else set()
+        )
+        return stack(rows, sorted(keys), (size, self._config.data.length))
 
     def prompt(self, tokens: int) -> np.ndarray:
         """i32[1, at most `tokens`], for a sample."""
-        corpus = self._corpus
-        start = corpus.held_out if len(corpus.held_out) else corpus.rows[0]
-        return start[None, :tokens].astype(np.int32)
+        row = next(filter(len, [*self._held_out, *self._training]))[0]
+        ids = row.get("input_ids", []) if isinstance(row, dict) else []
+        return np.asarray(ids, np.int32)[None, :tokens]

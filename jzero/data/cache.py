@@ -1,0 +1,226 @@
+"""Tokens on disk, made once and then memory-mapped. docs/data.md gives the format."""
+
+import collections
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import socket
+import tempfile
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jzero.data.files import File
+from jzero.data.tokens import Tokens
+from jzero.errors import InputError, JzeroError, warn
+from jzero.text import expanded
+
+FORMAT = 1
+_SMALL_BYTES = 2**20
+_SETTLED_NS = 2 * 10**9  # the coarsest clock of a file system
+
+
+def default_folder() -> Path:
+    return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jzero" / "tokens"
+
+
+class Writer(contextlib.ExitStack):
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        super().__init__()
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._folder = folder
+        self._dtype = np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+        self._size = self._documents = self._highest = self._crc32 = 0
+        self._files = {
+            name: self.enter_context((folder / f"{name}.bin").open("wb"))
+            for name in ("tokens", "ends", "answers")
+        }
+
+    def add(self, tokens: Any, answers: Any = None) -> None:
+        """`answers` says which tokens are trained on. Give it always or never."""
+        if len(tokens):
+            tokens = np.asarray(tokens, self._dtype)
+            self._size += len(tokens)
+            self._highest = max(self._highest, int(tokens.max()))
+            self._write("tokens", tokens.tobytes())
+            if answers is not None:
+                self._write("answers", np.full(len(tokens), answers, bool).tobytes())
+
+    def end_document(self) -> None:
+        self._documents += 1
+        self._write("ends", self._size.to_bytes(8, "little"))
+
+    def _write(self, name: str, content: bytes) -> None:
+        self._files[name].write(content)
+        self._crc32 = zlib.crc32(content, self._crc32)
+
+    def finish(self) -> None:
+        manifest = {
+            "format": FORMAT,
+            "dtype": self._dtype.str,
+            "tokens": self._size,
+            "documents": self._documents,
+            "answers": self._files["answers"].tell() > 0,
+            "highest": self._highest,
+            "crc32": self._crc32,
+            "counts": self.counts,
+        }
+        last = self.enter_context((self._folder / "manifest.json").open("wb"))
+        last.write(json.dumps(manifest, indent=1).encode() + b"\n")
+        for file in (*self._files.values(), last):
+            file.flush()
+            os.fsync(file.fileno())
+
+
+class Entry(Tokens):
+    def __init__(self, folder: Path) -> None:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        self.size, self.has_answers = manifest["tokens"], manifest["answers"]
+        self.highest, self.crc32 = manifest["highest"], manifest["crc32"]
+        self.counts = collections.Counter[str](manifest["counts"])
+        self.key, self.has_boundaries = folder.name, manifest["documents"] > 1
+        self.ends = _mapped(folder / "ends.bin", "<i8", manifest["documents"])
+        self._tokens = _mapped(folder / "tokens.bin", manifest["dtype"], self.size)
+        self._answers = _mapped(folder / "answers.bin", "?", self.size * self.has_answers)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._tokens[start:stop]
+
+    def boundaries(self, start: int, stop: int) -> Sequence[int]:
+        first, last = self.ends.searchsorted((start + 1, stop))
+        return self.ends[first:last].tolist()
+
+    def answers(self, start: int, stop: int) -> np.ndarray:
+        return self._answers[start:stop] if self.has_answers else super().answers(start, stop)
+
+
+def _mapped(path: Path, dtype: str, count: int) -> np.ndarray:
+    if path.stat().st_size != count * np.dtype(dtype).itemsize:
+        raise ValueError(f"{path.name} has the wrong size")
+    return np.asarray(np.memmap(path, dtype, "r")) if count else np.zeros(0, dtype)
+
+
+_DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError)
+
+
+class Cache:
+    def __init__(self, folder: Path, is_kept: bool) -> None:
+        self.folder, self.is_kept = folder, is_kept
+
+    def entry(self, key: Any, vocab_size: int, fill: Callable[[Writer], None]) -> Entry:
+        """What `fill` writes. `key` holds, as JSON values, all that this depends on."""
+        folder = self.folder / f"v{FORMAT}-{_hash(key)}"
+        try:
+            with contextlib.suppress(*_DAMAGE):
+                return Entry(folder)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with _locked(folder.with_suffix(".lock")) as is_locked:
+                if folder.exists():
+                    try:
+                        return Entry(folder)
+                    except _DAMAGE as cause:
+                        warn(f"{folder} is damaged ({cause}), and is made again.")
+                        shutil.rmtree(folder)
+                _build(folder, vocab_size, fill, is_locked)
+                return Entry(folder)
+        except OSError as cause:
+            raise JzeroError(
+                f"Cannot keep tokens in {self.folder}: {cause.strerror}. "
+                "Free some space there, or set data.cache to another folder."
+            ) from cause
+
+    def digest(self, files: Sequence[File]) -> str:
+        """Of the files' bytes. They are read again only if their sizes or times have changed."""
+        states = state_of(files)
+        note = self.folder / "digests" / _hash(states)
+        with contextlib.suppress(OSError, ValueError):
+            if len(known := note.read_text()) == len(note.name):
+                return known
+        began, digests = time.time_ns(), []
+        for file in files:
+            with file.reading(), file.path.open("rb") as raw:
+                digests.append(hashlib.file_digest(raw, "sha256").hexdigest())
+        # A file that has just changed can change again and keep its times.
+        if all(began - changed > _SETTLED_NS for *_, changed in states):
+            with contextlib.suppress(OSError):  # a cache may be read-only
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.write_text(_hash(digests))
+        return _hash(digests)
+
+
+@contextlib.contextmanager
+def opened(setting: str | None, source_bytes: int) -> Iterator[Cache]:
+    """Little text takes a moment to tokenise, so it is kept only if the user names a folder."""
+    if setting is not None or source_bytes >= _SMALL_BYTES:
+        yield Cache(default_folder() if setting is None else expanded(setting), is_kept=True)
+    else:  # a mapping outlives its file
+        with tempfile.TemporaryDirectory(prefix="jzero-", ignore_cleanup_errors=True) as folder:
+            yield Cache(Path(folder), is_kept=False)
+
+
+def state_of(files: Sequence[File]) -> list[tuple[str, int, int, int]]:
+    states = []
+    for file in files:
+        with file.reading():
+            stat = file.path.stat()
+        states.append((str(file.path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return states
+
+
+def require_unchanged(files: Sequence[File], states: Sequence[Any]) -> None:
+    for file, now, before in zip(files, state_of(files), states, strict=True):
+        if now != before:
+            raise InputError(f"{file.name} changed while it was read. Wait until it is written.")
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    """The kernel frees the lock of a dead process. Without locks, the work is only done twice."""
+    with path.open("a") as file:
+        is_locked = True
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("Waiting for another process, which is tokenising the same data", flush=True)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError:
+            is_locked = False
+        yield is_locked
+
+
+def _build(folder: Path, vocab_size: int, fill: Callable[[Writer], None], is_locked: bool) -> None:
+    """The folder appears whole, by one rename."""
+    # On some file systems a lock holds only within one host.
+    ours = f"{folder.name}.partial-{_hash(socket.gethostname())[:8]}"
+    if is_locked:
+        _remove(folder.parent, ours)
+    partial = folder.with_name(f"{ours}-{uuid.uuid4().hex}")
+    try:
+        partial.mkdir()
+        with Writer(partial, vocab_size) as writer:
+            fill(writer)
+            writer.finish()
+        partial.rename(folder)
+    except OSError:
+        if not folder.exists():  # else another process was first
+            raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    _remove(folder.parent, f"{folder.name}.partial-")
+
+
+def _remove(parent: Path, prefix: str) -> None:
+    for path in parent.glob(f"{prefix}*"):
+        shutil.rmtree(path, ignore_errors=True)

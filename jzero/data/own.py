@@ -1,0 +1,112 @@
+"""The data that `data.source` names: records to tokenise, or rows that are ready."""
+
+import dataclasses
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jzero.config.code import Code, failure
+from jzero.data.files import File
+from jzero.errors import InputError, JzeroError
+from jzero.paths import PyTree, leaf_paths
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadyRows:
+    """Some of a sequence of pytrees, each one row of a batch."""
+
+    name: str
+    items: Any
+    chosen: range
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __getitem__(self, index: int) -> PyTree:
+        place = self.chosen[index]
+        try:
+            item = self.items[place]
+            item = dict(item) if isinstance(item, Mapping) else item
+            return jax.tree.map(np.asarray, item, is_leaf=lambda x: isinstance(x, list))
+        except Exception as cause:  # the user's own code, which may raise anything
+            raise failure(f"Row {place} of {self.name}", cause) from cause
+
+    def crc32(self) -> int:
+        sampled = [self[i] for i in range(0, len(self), len(self) // 16 + 1)]
+        return zlib.crc32(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(sampled)))
+
+    def stack(self, rows: Sequence[PyTree]) -> PyTree:
+        try:
+            return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
+        except ValueError as cause:
+            shapes = (
+                zip(leaf_paths(r), map(np.shape, jax.tree.leaves(r)), strict=True) for r in rows
+            )
+            forms = list(dict.fromkeys(str(dict(form)) for form in shapes))
+            raise InputError(
+                f"The rows of {self.name} differ: {' and '.join(forms[:2])}. Give each the same "
+                "keys and shapes, or give text and let jzero pack it."
+            ) from cause
+
+
+@dataclasses.dataclass(frozen=True)
+class _Columns:
+    arrays: Mapping[str, Any]
+
+    def __len__(self) -> int:
+        lengths = {name: len(array) for name, array in self.arrays.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"its arrays must have as many rows each, but have {lengths}")
+        return lengths.popitem()[1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {name: array[index] for name, array in self.arrays.items()}
+
+
+def load(source: Code, scratch: Path, **offered: Any) -> File | ReadyRows:
+    """Records go to a JSON Lines file in `scratch`, and are from then on like any other."""
+    made = source.build(**offered)
+    made = (
+        [made] if isinstance(made, str) else _Columns(made) if isinstance(made, Mapping) else made
+    )
+    try:
+        is_sequence = hasattr(made, "__len__") and hasattr(made, "__getitem__")
+        items: Iterator[Any] = (
+            map(made.__getitem__, range(len(made))) if is_sequence else iter(made)
+        )
+        if (first := next(items, None)) is None:
+            raise InputError(f"{source} gives no data. Have it return records or rows.")
+        if _is_record(first):
+            path = scratch / "source.jsonl"
+            _write(path, itertools.chain([first], items))
+            return File(path, source)
+        if not is_sequence:
+            raise InputError(
+                f"{source} gives rows one by one, but shuffling and resuming need them in any "
+                "order. Return a list, or an object with __len__ and __getitem__."
+            )
+        return ReadyRows(source, made, range(len(made)))
+    except JzeroError:
+        raise
+    except Exception as cause:
+        raise failure(source, cause) from cause
+
+
+def _is_record(item: Any) -> bool:
+    return any(isinstance(leaf, str) for leaf in jax.tree.leaves(item))
+
+
+def _write(path: Path, records: Iterable[Any]) -> None:
+    def plain(value: Any) -> Any:
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else [repr(type(value))]
+
+    with path.open("w") as file:
+        for record in records:
+            values = {"text": record} if isinstance(record, str) else record
+            print(json.dumps(values, default=plain), file=file)
