@@ -56,7 +56,9 @@ def test_the_key_is_the_content_and_the_tokenizer(tmp_path, capsys):
 
 
 def test_only_large_data_goes_to_the_default_folder_and_is_hashed_once(tmp_path, monkeypatch):
-    feed(path="a.txt")
+    with full_disk(4):
+        feed(path="a.txt")
+        feed()
     assert not (tmp_path / "home").exists()
     monkeypatch.setattr(cache, "_SETTLED_NS", -(10**9))
     (tmp_path / "a.txt").write_text("word " * 2**18)
@@ -86,7 +88,7 @@ def fill(out):
     print("halfway", flush=True)
     time.sleep(600)
 
-Cache(pathlib.Path("kept"), True).entry("key", 256, fill)
+Cache(pathlib.Path("kept")).entry("key", 256, fill)
 """
 
 
@@ -98,7 +100,7 @@ def write_two(out):
 def test_a_process_waits_for_another_and_takes_over_when_that_is_killed(tmp_path, monkeypatch):
     is_waiting = threading.Event()
     monkeypatch.setattr(cache, "print", lambda *_, **__: is_waiting.set(), raising=False)
-    store, fills = cache.Cache(tmp_path / "kept", True), []
+    store, fills = cache.Cache(tmp_path / "kept"), []
     with (
         subprocess.Popen([sys.executable, "-c", BUILDER], stdout=subprocess.PIPE) as builder,
         ThreadPoolExecutor() as threads,
@@ -124,7 +126,7 @@ def test_without_locks_the_first_to_finish_wins(tmp_path, monkeypatch):
         write_two(out)
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    store = cache.Cache(tmp_path / "kept", True)
+    store = cache.Cache(tmp_path / "kept")
     assert store.entry("key", 256, overtaken).read(0, 9).tolist() == [7, 8]
     assert len(entries(store.folder)) == 1
 

@@ -4,17 +4,17 @@ import collections
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import os
 import shutil
 import socket
-import tempfile
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -24,25 +24,22 @@ from jzero.errors import InputError, JzeroError, warn
 from jzero.text import expanded
 
 FORMAT = 1
-_SMALL_BYTES = 2**20
+_ARRAYS = ("tokens", "ends", "answers")
 _SETTLED_NS = 2 * 10**9  # the coarsest clock of a file system
 
 
-def default_folder() -> Path:
+def folder_of(setting: str | None) -> Path:
+    if setting is not None:
+        return expanded(setting)
     return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jzero" / "tokens"
 
 
-class Writer(contextlib.ExitStack):
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        super().__init__()
+class Writer:
+    def __init__(self, files: Mapping[str, BinaryIO], vocab_size: int) -> None:
         self.counts: collections.Counter[str] = collections.Counter()
-        self._folder = folder
+        self._files = files
         self._dtype = np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
         self._size = self._documents = self._highest = self._crc32 = 0
-        self._files = {
-            name: self.enter_context((folder / f"{name}.bin").open("wb"))
-            for name in ("tokens", "ends", "answers")
-        }
 
     def add(self, tokens: Any, answers: Any = None) -> None:
         """`answers` says which tokens are trained on. Give it always or never."""
@@ -62,8 +59,8 @@ class Writer(contextlib.ExitStack):
         self._files[name].write(content)
         self._crc32 = zlib.crc32(content, self._crc32)
 
-    def finish(self) -> None:
-        manifest = {
+    def manifest(self) -> dict[str, Any]:
+        return {
             "format": FORMAT,
             "dtype": self._dtype.str,
             "tokens": self._size,
@@ -73,23 +70,24 @@ class Writer(contextlib.ExitStack):
             "crc32": self._crc32,
             "counts": self.counts,
         }
-        last = self.enter_context((self._folder / "manifest.json").open("wb"))
-        last.write(json.dumps(manifest, indent=1).encode() + b"\n")
-        for file in (*self._files.values(), last):
-            file.flush()
-            os.fsync(file.fileno())
 
 
 class Entry(Tokens):
-    def __init__(self, folder: Path) -> None:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
+    def __init__(self, key: str, manifest: Mapping[str, Any], raw: Mapping[str, Any]) -> None:
+        """`raw` has the bytes of each array."""
+
+        def array(name: str, dtype: str, count: int) -> np.ndarray:
+            if len(raw[name]) != count * np.dtype(dtype).itemsize:
+                raise ValueError(f"{name}.bin has the wrong size")
+            return np.frombuffer(raw[name], dtype)
+
         self.size, self.has_answers = manifest["tokens"], manifest["answers"]
         self.highest, self.crc32 = manifest["highest"], manifest["crc32"]
         self.counts = collections.Counter[str](manifest["counts"])
-        self.key, self.has_boundaries = folder.name, manifest["documents"] > 1
-        self.ends = _mapped(folder / "ends.bin", "<i8", manifest["documents"])
-        self._tokens = _mapped(folder / "tokens.bin", manifest["dtype"], self.size)
-        self._answers = _mapped(folder / "answers.bin", "?", self.size * self.has_answers)
+        self.key, self.has_boundaries = key, manifest["documents"] > 1
+        self.ends = array("ends", "<i8", manifest["documents"])
+        self._tokens = array("tokens", manifest["dtype"], self.size)
+        self._answers = array("answers", "?", self.size * self.has_answers)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._tokens[start:stop]
@@ -102,35 +100,43 @@ class Entry(Tokens):
         return self._answers[start:stop] if self.has_answers else super().answers(start, stop)
 
 
-def _mapped(path: Path, dtype: str, count: int) -> np.ndarray:
-    if path.stat().st_size != count * np.dtype(dtype).itemsize:
-        raise ValueError(f"{path.name} has the wrong size")
-    return np.asarray(np.memmap(path, dtype, "r")) if count else np.zeros(0, dtype)
+def in_memory(vocab_size: int, fill: Callable[[Writer], None]) -> Entry:
+    files = {name: io.BytesIO() for name in _ARRAYS}
+    fill(writer := Writer(files, vocab_size))
+    return Entry("", writer.manifest(), {name: file.getvalue() for name, file in files.items()})
+
+
+def _mapped(folder: Path) -> Entry:
+    paths = {name: folder / f"{name}.bin" for name in _ARRAYS}
+    raw = {
+        name: np.memmap(at, mode="r") if at.stat().st_size else b"" for name, at in paths.items()
+    }
+    return Entry(folder.name, json.loads((folder / "manifest.json").read_bytes()), raw)
 
 
 _DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError)
 
 
 class Cache:
-    def __init__(self, folder: Path, is_kept: bool) -> None:
-        self.folder, self.is_kept = folder, is_kept
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def entry(self, key: Any, vocab_size: int, fill: Callable[[Writer], None]) -> Entry:
         """What `fill` writes. `key` holds, as JSON values, all that this depends on."""
         folder = self.folder / f"v{FORMAT}-{_hash(key)}"
         try:
             with contextlib.suppress(*_DAMAGE):
-                return Entry(folder)
+                return _mapped(folder)
             self.folder.mkdir(parents=True, exist_ok=True)
             with _locked(folder.with_suffix(".lock")) as is_locked:
                 if folder.exists():
                     try:
-                        return Entry(folder)
+                        return _mapped(folder)
                     except _DAMAGE as cause:
                         warn(f"{folder} is damaged ({cause}), and is made again.")
                         shutil.rmtree(folder)
                 _build(folder, vocab_size, fill, is_locked)
-                return Entry(folder)
+                return _mapped(folder)
         except OSError as cause:
             raise JzeroError(
                 f"Cannot keep tokens in {self.folder}: {cause.strerror}. "
@@ -154,16 +160,6 @@ class Cache:
                 note.parent.mkdir(parents=True, exist_ok=True)
                 note.write_text(_hash(digests))
         return _hash(digests)
-
-
-@contextlib.contextmanager
-def opened(setting: str | None, source_bytes: int) -> Iterator[Cache]:
-    """Little text takes a moment to tokenise, so it is kept only if the user names a folder."""
-    if setting is not None or source_bytes >= _SMALL_BYTES:
-        yield Cache(default_folder() if setting is None else expanded(setting), is_kept=True)
-    else:  # a mapping outlives its file
-        with tempfile.TemporaryDirectory(prefix="jzero-", ignore_cleanup_errors=True) as folder:
-            yield Cache(Path(folder), is_kept=False)
 
 
 def state_of(files: Sequence[File]) -> list[tuple[str, int, int, int]]:
@@ -209,9 +205,7 @@ def _build(folder: Path, vocab_size: int, fill: Callable[[Writer], None], is_loc
     partial = folder.with_name(f"{ours}-{uuid.uuid4().hex}")
     try:
         partial.mkdir()
-        with Writer(partial, vocab_size) as writer:
-            fill(writer)
-            writer.finish()
+        _write(partial, vocab_size, fill)
         partial.rename(folder)
     except OSError:
         if not folder.exists():  # else another process was first
@@ -219,6 +213,17 @@ def _build(folder: Path, vocab_size: int, fill: Callable[[Writer], None], is_loc
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     _remove(folder.parent, f"{folder.name}.partial-")
+
+
+def _write(folder: Path, vocab_size: int, fill: Callable[[Writer], None]) -> None:
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _ARRAYS}
+        fill(writer := Writer(files, vocab_size))
+        manifest = stack.enter_context((folder / "manifest.json").open("wb"))
+        manifest.write(json.dumps(writer.manifest(), indent=1).encode() + b"\n")
+        for file in (*files.values(), manifest):
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _remove(parent: Path, prefix: str) -> None:

@@ -1,8 +1,10 @@
 """The data that `data.source` names: records to tokenise, or rows that are ready."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -69,8 +71,8 @@ class _Columns:
         return {name: array[index] for name, array in self.arrays.items()}
 
 
-def load(source: Code, scratch: Path, **offered: Any) -> File | ReadyRows:
-    """Records go to a JSON Lines file in `scratch`, and are from then on like any other."""
+def load(source: Code, scratch: contextlib.ExitStack, **offered: Any) -> File | ReadyRows:
+    """Records go to a JSON Lines file that lasts as long as `scratch`, and are read from there."""
     made = source.build(**offered)
     made = (
         [made] if isinstance(made, str) else _Columns(made) if isinstance(made, Mapping) else made
@@ -83,7 +85,8 @@ def load(source: Code, scratch: Path, **offered: Any) -> File | ReadyRows:
         if (first := next(items, None)) is None:
             raise InputError(f"{source} gives no data. Have it return records or rows.")
         if _is_record(first):
-            path = scratch / "source.jsonl"
+            folder = scratch.enter_context(tempfile.TemporaryDirectory(prefix="jzero-"))
+            path = Path(folder, "source.jsonl")
             _write(path, itertools.chain([first], items))
             return File(path, source)
         if not is_sequence:

@@ -1,10 +1,10 @@
 """From the data settings to rows: for each source, those to train on and those held out."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from pydoc_data import topics
 from typing import Any
 
@@ -17,7 +17,9 @@ from jzero.data.token_files import TokenFiles
 from jzero.data.tokenizer import Tokenizer
 from jzero.data.tokens import Rows, Tokens
 from jzero.errors import ConfigError, InputError
-from jzero.text import expanded
+
+_REFERENCE = "Python's language reference"
+_SMALL_BYTES = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,7 @@ class _Plan:
     """What a look at the files shows, before any long work."""
 
     name: str
-    files: list[File]
+    files: list[File]  # none for the default text
     fields: records.Fields = ()
     is_chat: bool = False
 
@@ -48,11 +50,11 @@ def python_reference() -> str:
 def load(data: Data, tokenizer: Tokenizer, seed: int) -> tuple[list[Source], Source | None]:
     """The sources to train on, and that of `data.held_out_path`."""
     share = 0 if data.held_out_path else data.held_out
-    kept = cache.default_folder() if data.cache is None else expanded(data.cache)
-    with tempfile.TemporaryDirectory(prefix="jzero-") as scratch:
+    kept = cache.folder_of(data.cache)
+    with contextlib.ExitStack() as scratch:
         apart = files.find(data.held_out_path, [kept]) if data.held_out_path else []
         if data.source is not None:
-            made = own.load(data.source, Path(scratch), length=data.length, seed=seed)
+            made = own.load(data.source, scratch, length=data.length, seed=seed)
             if isinstance(made, own.ReadyRows):
                 return [_ready(made, data)], None
             found = [(made.name, [made])]
@@ -60,9 +62,7 @@ def load(data: Data, tokenizer: Tokenizer, seed: int) -> tuple[list[Source], Sou
             without = [kept, *(file.path for file in apart)]
             found = [(path, files.find(path, without)) for path in paths]
         else:
-            file = File(Path(scratch, "reference.txt"), "Python's language reference")
-            file.path.write_text(python_reference(), "utf-8")
-            found = [(file.name, [file])]
+            found = [(_REFERENCE, [])]
         plans = _plans([*found, *([(str(data.held_out_path), apart)] if apart else [])], data)
         held_out = _source(plans.pop(), data, tokenizer, 1) if apart else None
         return [_source(plan, data, tokenizer, share) for plan in plans], held_out
@@ -74,7 +74,7 @@ def _plans(found: Sequence[tuple[str, list[File]]], data: Data) -> list[_Plan]:
         choices += records.USUAL_FIELDS
     plans = []
     for name, group in found:
-        if group[0].kind in (Kind.TEXT, Kind.TOKENS):
+        if not group or group[0].kind in (Kind.TEXT, Kind.TOKENS):
             plans.append(_Plan(name, group))
             continue
         if (first := next(itertools.chain(*map(records.read, group)), None)) is None:
@@ -90,21 +90,23 @@ def _plans(found: Sequence[tuple[str, list[File]]], data: Data) -> list[_Plan]:
 
 
 def _source(plan: _Plan, data: Data, tokenizer: Tokenizer, share: float) -> Source:
-    if plan.files[0].kind is Kind.TOKENS:
+    if plan.files and plan.files[0].kind is Kind.TOKENS:
         tokens = TokenFiles(plan.files, next(iter(tokenizer.end), None))
         return _documents(plan.name, tokens, data, share, [f"stored in {tokens.bits} bits"])
-    with cache.opened(data.cache, sum(file.size for file in plan.files)) as store:
-        entry = _tokenised(plan, tokenizer, store)
-        if plan.is_chat:
+    # Little text takes a moment to tokenise, so it is kept only if the user names a folder.
+    is_kept = data.cache is not None or sum(file.size for file in plan.files) >= _SMALL_BYTES
+    store = cache.Cache(cache.folder_of(data.cache)) if is_kept and plan.files else None
+    entry = _tokenised(plan, tokenizer, store)
+    if plan.is_chat:
 
-            def packed(chosen: range) -> cache.Entry:
-                return store.entry(
-                    ["packed", entry.key, chosen.start, chosen.stop, data.length],
-                    tokenizer.vocab_size,
-                    lambda out: packing.pack(out, entry, chosen, data.length),
-                )
+        def packed(chosen: range) -> cache.Entry:
+            fill = functools.partial(packing.pack, chats=entry, chosen=chosen, length=data.length)
+            if store is None:
+                return cache.in_memory(tokenizer.vocab_size, fill)
+            key = ["packed", entry.key, chosen.start, chosen.stop, data.length]
+            return store.entry(key, tokenizer.vocab_size, fill)
 
-            return _chats(plan.name, entry, packed, data, share)
+        return _chats(plan.name, entry, packed, data, share)
     if entry.size == 0:
         raise InputError(f"{plan.name} is empty. Give data with text in it.")
     notes = [f"from {len(entry.ends):,} documents"] if entry.has_boundaries else []
@@ -112,14 +114,14 @@ def _source(plan: _Plan, data: Data, tokenizer: Tokenizer, share: float) -> Sour
     return _documents(plan.name, entry, data, share, notes)
 
 
-def _tokenised(plan: _Plan, tokenizer: Tokenizer, store: cache.Cache) -> cache.Entry:
+def _tokenised(plan: _Plan, tokenizer: Tokenizer, store: cache.Cache | None) -> cache.Entry:
     states = cache.state_of(plan.files)
 
     def fill(out: cache.Writer) -> None:
-        if store.is_kept:
+        if store is not None:
             print(f"Tokenising {plan.name} into {store.folder}", flush=True)
         total = sum(file.size for file in plan.files)
-        hidden = None if store.is_kept else True  # None shows it on a terminal only
+        hidden = None if store else True  # None shows it on a terminal only
         with tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=hidden, leave=False) as bar:
             read: Iterator[records.Record] = itertools.chain.from_iterable(
                 records.read(file, plan.fields, bar.update) for file in plan.files
@@ -129,11 +131,15 @@ def _tokenised(plan: _Plan, tokenizer: Tokenizer, store: cache.Cache) -> cache.E
             elif plan.fields:
                 texts = ([records.document(record, plan.fields[0])] for record in read)
                 encoding.write_documents(out, texts, tokenizer)
-            else:
+            elif plan.files:
                 encoding.write_documents(out, (f.chunks(bar.update) for f in plan.files), tokenizer)
+            else:
+                encoding.write_documents(out, [[python_reference()]], tokenizer)
         cache.require_unchanged(plan.files, states)
 
-    key = [store.digest(plan.files), plan.fields, tokenizer.to_json(), tokenizer.end]
+    if store is None:
+        return cache.in_memory(tokenizer.vocab_size, fill)
+    key: list[Any] = [store.digest(plan.files), plan.fields, tokenizer.to_json(), tokenizer.end]
     if plan.is_chat:
         key += [tokenizer.chat_templates, tokenizer.roles]
     return store.entry(key, tokenizer.vocab_size, fill)

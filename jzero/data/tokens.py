@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -72,7 +73,7 @@ def stack(rows: Sequence[Batch], keys: Collection[str], shape: tuple[int, int]) 
     batch = {key: np.full(shape, IGNORED if key == "labels" else 0, np.int32) for key in keys}
     for i, row in enumerate(rows):
         ids = row["input_ids"]
-        values = {"labels": ids, "segment_ids": 0, "attention_mask": 1, **row}
+        values: dict[str, Any] = {"labels": ids, "segment_ids": 0, "attention_mask": 1, **row}
         for key, array in batch.items():
             array[i, : len(ids)] = values[key]
     return batch
