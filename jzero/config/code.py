@@ -134,7 +134,7 @@ def _evaluate(node: ast.expr | None, module: ModuleType | None = None) -> Any:
                 source = module.__file__ if _is_file(module) else module.__name__
                 raise ConfigError(f"{source} has no {name!r}. {suggest(name, names)}")
             return getattr(module, name)
-        case ast.Name(id="load"):
+        case ast.Name(id="load") if module is None:
             return lambda text: Code(text).load()
         case ast.Name() | ast.Attribute() if not module and _is_dotted(ast.unparse(node)):
             _search_also(Path.cwd())

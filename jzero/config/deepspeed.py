@@ -1,295 +1,370 @@
 """Translates a DeepSpeed config into the nested dict of a `Config`."""
 
+import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
-import hjson
-
+from jzero.config import deepspeed_compression as compression
 from jzero.config import deepspeed_keys as keys
-from jzero.config.placement import Offload
-from jzero.config.section import convert
-from jzero.errors import ConfigError, suggest, warn
-from jzero.text import read_text
+from jzero.config import documents
+from jzero.config.deepspeed_file import File, is_auto
+from jzero.config.documents import Settings, flatten, nest
+from jzero.config.log import Log
+from jzero.config.optimization import LossScale, Optimizer, Precision, Schedule
+from jzero.config.placement import Batch, Mesh, Offload, Pipeline, Zero
+from jzero.config.section import NoEffectError, Section, checked, setting
+from jzero.errors import ConfigError, suggest
 
-Settings = dict[str, Any]  # flat, by dotted name
+
+@dataclasses.dataclass(frozen=True)
+class _Top(Section):
+    """What is read of `Config` itself, which imports this module."""
+
+    clip_norm: float = setting(0.0, "", least=0)
+
+
+_PLACEMENT = Batch, Zero, Offload, Pipeline, Mesh
+_FIELDS = {
+    section.prefix + field.name: field
+    for section in (_Top, *_PLACEMENT, Precision, LossScale, Optimizer, Schedule, Log)
+    for field in dataclasses.fields(section)
+}
+_ZERO = "zero_optimization."
 
 
 def translate(
-    source: str | os.PathLike[str] | Mapping[str, Any], base: Mapping[str, Any] | None = None
+    source: documents.FilePath | Mapping[str, Any],
+    changes: Mapping[str, Any] | None = None,
+    base: Settings | None = None,
 ) -> dict[str, Any]:
-    """The file's settings over those of `base`, which also fills in each "auto".
+    """`changes` over the file's settings, over those of the training config `base`.
 
-    A batch, optimizer or schedule in the file replaces the base's as a whole, so that the run is
-    the one that DeepSpeed would make.
+    Both also fill in each "auto". A batch, optimizer or schedule in the file replaces the base's
+    as a whole, so that the run is the one that DeepSpeed would make.
     """
-    content = source if isinstance(source, Mapping) else parse(source)
-    reader = _Reader(flatten(content), flatten(base or {}))
+    if isinstance(source, Mapping):
+        documents.check_limits(source, "The DeepSpeed config")
+    elif isinstance(source, str | os.PathLike):
+        source = documents.read_json(source)
+    else:
+        raise ConfigError(f"A DeepSpeed config is a path or a dict, not {source!r:.40}.")
+    reader = _Reader(File(source), flatten(changes or {}), base)
     reader.refuse_what_is_lacking()
-    reader.read_direct()
-    reader.read_mesh()
+    reader.read_batch()
+    reader.read_clipping()
+    reader.read_layout()
     reader.read_offload()
+    reader.read_compression()
     reader.read_precision()
     reader.read_optimizer()
     reader.read_schedule()
-    reader.report_the_rest()
-    return nest({**reader.settings, "unfilled": tuple(reader.unfilled)})
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
-    flat: Settings = {}
-    for key, value in tree.items():
-        is_block = isinstance(value, Mapping)
-        flat.update(flatten(value, f"{prefix}{key}.") if is_block else {f"{prefix}{key}": value})
-    return flat
-
-
-def nest(flat: Settings) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for name, value in flat.items():
-        section, _, field = name.partition(".")
-        if field and isinstance(tree.setdefault(section, {}), dict):
-            tree[section][field] = value
-        elif not field:
-            tree[name] = value
-    return tree
-
-
-def parse(path: str | os.PathLike[str]) -> Mapping[str, Any]:
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        block: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in block:
-                raise ConfigError(f"{path} has the key {key!r} twice in one block. Remove one.")
-            block[key] = value
-        return block
-
-    try:
-        content = hjson.loads(read_text(path, ConfigError), object_pairs_hook=without_duplicates)
-    except hjson.HjsonDecodeError as cause:
-        raise ConfigError(f"{path}, line {cause.lineno}, is not JSON: {cause.msg}") from cause
-    except (IndexError, OverflowError, RecursionError) as cause:  # hjson's, on some broken files
-        raise ConfigError(f"{path} is not JSON. Check its brackets, quotes and numbers.") from cause
-    if not isinstance(content, Mapping):
-        raise ConfigError(f"{path} must hold one JSON object, but holds {content!r:.40}.")
-    return content
-
-
-def _is_auto(value: Any) -> bool:
-    return isinstance(value, str) and value.lower() == "auto"
-
-
-def _is_in(key: str, blocks: Iterable[str]) -> bool:
-    return any(f"{key}.".startswith(f"{block}.") for block in blocks)
+    reader.read_monitors()
+    return nest(reader.result())
 
 
 class _Reader:
-    """Takes keys out of `unread` as it translates them, so that none is passed over."""
-
-    def __init__(self, unread: Settings, base: Settings) -> None:
-        old_names = {"bfloat16": "bf16"}
-        self.unread: Settings = {}
-        for key, value in unread.items():
-            block, dot, rest = key.partition(".")
-            value = 0 if value is None and key == "gradient_clipping" else value
-            if value is not None:
-                self.unread[old_names.get(block, block) + dot + rest] = value
-        self.base = base
-        self.settings = dict(base)
+    def __init__(self, file: File, changes: Settings, base: Settings | None) -> None:
+        self.file, self.changes = file, changes
+        self.given = (base or {}) | changes
+        self.defaults = {} if base is None else keys.TRAINING_DEFAULTS
+        self.settings = dict(base or {})
         self.unfilled: list[str] = []
-        self.known = [*keys.NO_EFFECT, *keys.LACKING]
+        self.defaulted: list[str] = []
 
-    def take(self, key: str, default: Any = None) -> Any:
-        self.known.append(key)
-        return self.unread.pop(key, default)
+    def result(self) -> Settings:
+        if self.defaulted:
+            self.file.notes.append(
+                f'The training config sets nothing for these "auto" keys, which take defaults: '
+                f"{', '.join(self.defaulted)}."
+            )
+        self.file.report()
+        return self.settings | self.changes | {"unfilled": tuple(self.unfilled)}
 
-    def take_all(self, block: str, names: Mapping[str, str], section: str) -> Settings:
-        """The keys of `block` that are present, under jzero's names within `section`."""
-        found = {}
-        for key, name in names.items():
-            value = self.take(block + key)
-            if _is_auto(value):
-                value = self.base.get("optimizer.lr" if name == "peak" else section + name)
-                if value is None and not (name == "total_steps" and "steps" in self.base):
-                    self.unfilled.append(block + key)
+    def final(self, name: str) -> Any:
+        """The setting as it will be in the end."""
+        field = _FIELDS[name]
+        return checked(field, (self.settings | self.changes).get(name, field.default), name)
+
+    def put(self, name: str, key: str, value: Any) -> None:
+        """Sets `name`. An error speaks of the file's `key`."""
+        if name.startswith("precision.") and name.endswith("dtype"):
+            value = keys.DTYPES.get(str(value).lower().removeprefix("torch."), value)
+        try:
+            self.settings[name] = checked(_FIELDS[name], value, key)
+        except ConfigError as error:
+            self.file.problems.append(str(error))
+
+    def tune(self, name: str, key: str) -> None:
+        """For a key whose "auto" only asks for a sensible default."""
+        if not is_auto(value := self.file.take(key, "auto")):
+            self.put(name, key, value)
+
+    def carry(self, name: str, key: str, required: bool = False) -> None:
+        """For a key whose "auto" asks for the caller's value."""
+        value = self.file.take(key, "auto" if required else None)
+        if not is_auto(value):
             if value is not None:
-                found[name] = value
-        return found
+                self.put(name, key, value)
+        elif self.given.get(name) is not None:
+            self.settings[name] = self.given[name]
+        elif name in self.defaults:
+            self.settings[name] = self.defaults[name]
+            self.defaulted.append(f"{key}={self.defaults[name]}")
+        elif not (name == "schedule.total_steps" and self.given.get("steps")):
+            self.unfilled.append(key)
 
-    def replace(self, section: str, values: Settings) -> None:
-        kept = {name: v for name, v in self.settings.items() if not name.startswith(section)}
-        self.settings = kept | {section + name: value for name, value in values.items()}
+    def clear(self, section: str) -> None:
+        self.settings = {k: v for k, v in self.settings.items() if not k.startswith(section)}
+
+    def refuse(self, *features: str) -> None:
+        self.file.problems.append(
+            f"jzero does not support {', '.join(features)}. Remove or switch off each."
+        )
 
     def refuse_what_is_lacking(self) -> None:
         lacking = []
-        for key, off in keys.LACKING.items():
-            value = self.unread.pop(key, off[0])
-            if value not in off and str(value).lower() not in [str(v).lower() for v in off]:
+        for key, (kind, *allowed) in keys.LACKING.items():
+            if (value := self.file.take_as(key, kind, allowed[0])) not in allowed:
                 lacking.append(f"{key}={value!r}")
-        for block in keys.LACKING_BLOCKS:
-            inside = {k: self.unread.pop(k) for k in list(self.unread) if _is_in(k, [block])}
-            switch = inside.get(f"{block}.enabled", inside.get(block))
-            if inside and str(switch).lower() != "false":
+        for block in (*keys.ON_IF_ENABLED, *keys.ON_IF_PRESENT):
+            inside = self.file.take_block(block)
+            switches = {k: v for k, v in inside.items() if k == block or k.endswith(".enabled")}
+            off = {k for k, v in switches.items() if str(v).lower() in keys.OFF}
+            if block in keys.ON_IF_PRESENT:
+                is_on = bool(inside)
+            else:
+                is_on = any(value != {} for key, value in switches.items() if key not in off)
+            if is_on and not off & {block, f"{block}.enabled"}:
                 lacking.append(block)
         if lacking:
-            clipping = any("max_grad_norm" in key for key in lacking)
-            raise ConfigError(
-                f"jzero does not support {', '.join(lacking)}. Remove or switch off each."
-                + (" To clip, set gradient_clipping." if clipping else "")
-            )
+            self.refuse(*lacking)
 
-    def read_direct(self) -> None:
-        if (old_switch := self.unread.pop("zero_optimization", None)) is not None:
-            stage = int(convert(old_switch, bool, "zero_optimization"))
-            self.unread["zero_optimization.stage"] = stage
-        self.settings.setdefault("clip_norm", 1.0)  # DeepSpeed's default
-        batch = {key: name for key, name in keys.DIRECT.items() if name.startswith("batch.")}
-        autos = [key for key in batch if _is_auto(self.unread.get(key))]
-        given = {batch[k]: v for k in batch if (v := self.take(k)) is not None and k not in autos}
+    def read_batch(self) -> None:
+        values = {key: self.file.unread.get(key) for key in keys.BATCH}
+        autos = [key for key, value in values.items() if is_auto(value)]
+        written = {keys.BATCH[k] for k, v in values.items() if v is not None and k not in autos}
         sizes = {"batch.size", "batch.micro"}
-        if sizes & given.keys() and not (autos and len(given) == 1):
-            self.replace("batch.", {})
-        self.settings |= given
-        if not sizes & self.settings.keys():
-            self.unfilled += autos or ["train_batch_size"]
-        self.settings |= self.take_all("", keys.DIRECT, "")
-        for key, name in keys.TUNABLE.items():
-            if not _is_auto(value := self.take(key, "auto")):
-                self.settings[name] = value
+        if sizes & written and not (autos and len(written) == 1):
+            self.clear("batch.")
+        for key, name in keys.BATCH.items():
+            self.tune(name, key)
+        if not sizes & written and not any(map(self.given.get, sizes)):
+            missing = [key for key in autos if keys.BATCH[key] not in self.given]
+            self.unfilled += dict.fromkeys(["train_batch_size", *missing])
 
-    def read_mesh(self) -> None:
+    def read_clipping(self) -> None:
+        key, old = "gradient_clipping", "optimizer.params.max_grad_norm"
+        if key not in self.file.unread and "clip_norm" not in self.given:
+            self.file.notes.append(
+                f"The DeepSpeed config has no {key}, so gradients are clipped to 1.0, as in "
+                f"DeepSpeed today. Older releases did not clip; for that, set {key} to 0."
+            )
+            self.settings["clip_norm"] = 1.0
+        is_written = key in self.file.unread
+        if is_written and self.file.unread[key] is None:
+            self.settings["clip_norm"] = 0.0
+        self.carry("clip_norm", key)
+        if norm := self.file.take_as(old, float):
+            if is_written and norm == self.settings.get("clip_norm"):
+                self.file.idle.append(old)
+            else:
+                self.file.problems.append(f"Remove {old}, and set {key} to {norm:g} instead.")
+
+    def read_layout(self) -> None:
+        file = self.file
+        if not isinstance(file.unread.get("zero_optimization", {}), Mapping):  # the old switch
+            file.unread[f"{_ZERO}stage"] = int(file.take_as("zero_optimization", bool, False))
+        self.carry("zero.stage", f"{_ZERO}stage")
+        for key, name in keys.TUNABLE.items():
+            self.tune(name, key)
+        cap = file.take_as(key := f"{_ZERO}stage3_model_persistence_threshold", int)
+        if cap == 0:  # no parameter may stay whole
+            self.settings.pop("zero.keep_whole_below", None)
+        elif cap is not None:
+            file.idle.append(key)
+        if not file.take_as("tensor_parallel.enabled", bool, True):
+            file.take_block("tensor_parallel")
         for key, name in keys.MESH.items():
-            if not _is_auto(size := self.take(key, 0)) and convert(size, int, key) > 1:
+            if (size := file.take_as(key, int, 0)) > 1:
                 self.settings[name] = size
-        if (split := self.take("pipeline.partition")) is not None:
-            self.settings["pipeline.split"] = "cost" if split == "best" else split
-        key = "pipeline.activation_checkpoint_interval"
-        if convert(self.take(key, 0), int, key):
+        if (split := file.take(key := "pipeline.partition")) is not None:
+            self.put("pipeline.split", key, "cost" if str(split).lower() == "best" else split)
+        if file.take_as("pipeline.activation_checkpoint_interval", int, 0) > 0:
             self.settings["recompute"] = "full"
 
-    def offload_device(self, block: str, *old_names: str) -> str | None:
+    def offload_device(self, block: str, old: str) -> str | None:
         """What the file asks for, if it says anything."""
-        key = f"zero_optimization.{block}.device"
-        device = self.take(key)
-        device = None if _is_auto(device) else device
-        if device is not None:
-            device = convert(device, Literal["none", "cpu", "nvme"], key)
-        for old in (f"zero_optimization.{name}" for name in old_names):
-            if (value := self.take(old)) is None or _is_auto(value):
-                continue
-            if convert(value, bool, old) and device not in (None, "cpu"):
-                raise ConfigError(f"{old} is true, but {key} is {device!r}. Remove {old}.")
-            device = "cpu" if convert(value, bool, old) else device or "none"
-        return device
+        key = f"{_ZERO}{block}.device"
+        device = self.file.take_as(key, Literal["none", "cpu", "nvme"])
+        switch = self.file.take_as(_ZERO + old, bool)
+        if switch and device not in (None, "cpu"):
+            self.file.problems.append(f"{old} is true, but {key} is {device!r}. Remove {old}.")
+        return device or {True: "cpu", False: "none", None: None}[switch]
 
     def read_offload(self) -> None:
-        key = "zero_optimization.stage"
-        stage = convert(self.settings.get("zero.stage", 0), Literal[0, 1, 2, 3], key)
+        file, stage = self.file, self.final("zero.stage")
         optimizer = self.offload_device("offload_optimizer", "cpu_offload")
-        params = self.offload_device("offload_param", "cpu_offload_param", "cpu_offload_params")
+        params = self.offload_device("offload_param", "cpu_offload_param")
         if params not in (None, "none") and stage != 3:
-            warn(f"offload_param acts only at ZeRO stage 3, so at stage {stage} it has no effect.")
+            file.notes.append(
+                f"offload_param acts only at ZeRO stage 3, so at stage {stage} it has no effect."
+            )
             params = "none"
         chosen: Settings = {"optimizer": optimizer, "params": params}
         if optimizer is not None:
-            chosen["gradients"] = "cpu" if optimizer != "none" and stage >= 2 else "none"
-        key = "activation_checkpointing.cpu_checkpointing"
-        if not _is_auto(value := self.take(key, "auto")):
-            chosen["activations"] = "cpu" if convert(value, bool, key) else "none"
+            is_on = self.changes.get("offload.optimizer", optimizer) != "none"
+            chosen["gradients"] = "cpu" if is_on and stage >= 2 else "none"
+        switch = file.take_as("activation_checkpointing.cpu_checkpointing", bool)
+        chosen["activations"] = {True: "cpu", False: "none", None: None}[switch]
         self.settings |= {f"offload.{k}": v for k, v in chosen.items() if v is not None}
-        if optimizer not in (None, "none"):
-            ratio = self.take("zero_optimization.offload_optimizer.ratio", "auto")
-            self.settings |= {} if _is_auto(ratio) else {"offload.ratio": ratio}
+        if optimizer in ("cpu", "nvme"):
+            self.tune("offload.ratio", f"{_ZERO}offload_optimizer.ratio")
         if {optimizer, params} & {"cpu", "nvme"}:
-            key = "zero_optimization.sub_group_size"
-            if not _is_auto(size := self.take(key, "auto")):
-                own = convert(self.settings.get("offload.slice_mib", Offload.slice_mib), float, key)
-                self.settings["offload.slice_mib"] = min(own, 4 * convert(size, int, key) / 2**20)
+            elements = file.take_as(f"{_ZERO}sub_group_size", float, float("inf"))
+            mib = min(self.final("offload.slice_mib"), 4 * elements / 2**20)
+            self.put("offload.slice_mib", f"{_ZERO}sub_group_size, in MiB,", mib)
         blocks = {"offload_optimizer": optimizer, "offload_param": params}
-        self.read_nvme_path([block for block, device in blocks.items() if device == "nvme"])
+        self.read_nvme_path([f"{_ZERO}{b}.nvme_path" for b in blocks if blocks[b] == "nvme"])
 
-    def read_nvme_path(self, blocks: list[str]) -> None:
-        names = [f"zero_optimization.{block}.nvme_path" for block in blocks]
-        paths = [path for name in names if not _is_auto(path := self.take(name, "auto"))]
-        if paths:
+    def read_nvme_path(self, names: list[str]) -> None:
+        if paths := [path for name in names if (path := self.file.take_as(name, str))]:
             self.settings["offload.nvme_path"] = paths[0]
             if paths[-1] != paths[0]:
-                warn(f"jzero keeps all swap files in one folder: {paths[0]}, not {paths[-1]}.")
-        elif names and not self.settings.get("offload.nvme_path"):
+                self.file.notes.append(f"All swap files go to {paths[0]}, and none to {paths[-1]}.")
+        elif names and not self.given.get("offload.nvme_path"):
             self.settings["offload.nvme_path"] = "auto"
             self.unfilled.append(names[0])
 
+    def read_compression(self) -> None:
+        """DeepSpeed reads ZeRO++'s keys at stage 3 only."""
+        chosen = {
+            k: dict([on]) for k, on in compression.SWITCHES.items() if self.file.take_as(k, bool)
+        }
+        if (size := self.file.take_as(compression.HOST_SIZE, int, 1)) > 1:
+            chosen[compression.HOST_SIZE] = {
+                "compress.host_size": size,
+                "compress.second_copy": True,
+            }
+        if chosen and (stage := self.final("zero.stage")) != 3:
+            self.file.notes.append(
+                f"ZeRO++ acts only at stage 3, so at stage {stage} these have no effect: "
+                f"{', '.join(chosen)}."
+            )
+            return
+        for settings in chosen.values():
+            self.settings |= settings
+
     def read_precision(self) -> None:
-        enabled = []
+        file, enabled = self.file, []
         for dtype in ("fp16", "bf16"):
             key = f"{dtype}.enabled"
-            value = self.take(key)
-            if _is_auto(value):
-                if not self.base:
-                    self.unfilled.append(key)
-            elif value is not None and convert(value, bool, key):
+            if is_auto(file.unread.get(key)):
+                self.unfilled.append(key)
+            if switch := file.take_as(key, bool):
                 enabled.append(dtype)
-            elif value is not None and self.settings.get("precision.dtype") == dtype:
+            elif switch is not None and self.settings.get("precision.dtype") == dtype:
                 self.settings["precision.dtype"] = "fp32"
         if len(enabled) > 1:
-            raise ConfigError("fp16.enabled and bf16.enabled are both true. Switch one off.")
+            file.problems.append("fp16.enabled and bf16.enabled are both true. Switch one off.")
         if enabled:
             self.settings["precision.dtype"] = enabled[0]
-        scale = {
-            f"loss_scale.{name}": self.take(f"fp16.{k}") for k, name in keys.LOSS_SCALE.items()
-        }
-        if self.settings.get("precision.dtype") == "fp16":
-            self.settings |= {k: v for k, v in scale.items() if v is not None and not _is_auto(v)}
+        cast = file.take("torch_autocast.dtype", "fp16")
+        if is_cast := file.take_as("torch_autocast.enabled", bool):
+            self.put("precision.dtype", "torch_autocast.dtype", cast)
+        if enabled or is_cast or self.defaults or "precision.dtype" in self.given:
+            self.unfilled = [key for key in self.unfilled if not key.endswith("16.enabled")]
+        dtype = self.final("precision.dtype")
+        stored = str(file.take(key := "data_types.param_dtype", "auto")).lower()
+        if keys.DTYPES.get(stored.removeprefix("torch."), stored) not in ("auto", dtype):
+            self.refuse(f"{key}={stored!r} with {dtype} arithmetic")
+        if file.take_as("fp32_allreduce", bool):
+            self.settings["precision.reduce_dtype"] = "fp32"
+        self.read_loss_scale(dtype == "fp16")
+
+    def read_loss_scale(self, is_on: bool) -> None:
+        file, key = self.file, "fp16.min_loss_scale"
+        if str(file.unread.get(key)) in ("0", "0.0"):
+            file.unread[key] = _FIELDS["loss_scale.minimum"].metadata["least"]
+        for key, name in keys.LOSS_SCALE.items():
+            if is_on:
+                self.tune(f"loss_scale.{name}", f"fp16.{key}")
+            else:
+                file.take(f"fp16.{key}")
+        if file.take_as("fp16.auto_cast", bool) and is_on:
+            file.notes.append(
+                "fp16.auto_cast has no effect: jzero does not cast the batch. Tokens need no cast; "
+                "cast float inputs in your loss function."
+            )
 
     def kind_of(self, block: str, known: Mapping[str, Any]) -> str | None:
-        kind = self.take(f"{block}.type")
-        if kind is None:
-            if any(_is_in(key, [block]) for key in self.unread):
-                raise ConfigError(f"The {block} block has no type. {suggest('', known)}")
-            return None
-        if (name := str(kind).lower()) not in known:
-            raise ConfigError(f"jzero has no {block}.type {kind!r}. {suggest(name, known)}")
-        return name
+        kind = self.file.take(f"{block}.type")
+        if (name := str(kind).lower()) in known:
+            return name
+        if kind is not None:
+            problem = f"jzero has no {block}.type {kind!r:.60}. {suggest(name[:60], known)}"
+            self.file.problems.append(problem)
+        elif self.file.has(f"{block}.params"):
+            self.file.problems.append(f"The {block} block has no type. {suggest('', known)}")
+        return None
 
     def read_optimizer(self) -> None:
-        name = self.kind_of("optimizer", keys.OPTIMIZERS)
-        if name is None:
+        if (kind := self.kind_of("optimizer", keys.OPTIMIZERS)) is None:
             return
-        values = self.take_all("optimizer.params.", keys.OPTIMIZERS[name], "optimizer.")
-        key = "optimizer.params.adam_w_mode"
-        if convert(self.take(key, True), bool, key) and name == "adam":
-            name = "adamw"
+        file, (name, params) = self.file, keys.OPTIMIZERS[kind]
+        if not file.take_as("optimizer.params.adam_w_mode", bool, True) and kind == "adam":
+            name = "adam"
+        self.clear("optimizer.")
+        self.settings["optimizer.name"] = name
         if name == "adagrad":
-            values.setdefault("lr", 1e-2)
-        if "muon_lr" in values:
-            values.setdefault("adam_lr", values.get("lr", 1e-3))
-            values["lr"] = values.pop("muon_lr")
-        self.replace("optimizer.", {"name": name, **values})
+            self.settings["optimizer.lr"] = 1e-2
+        for key, field in params.items():
+            self.carry(f"optimizer.{field}", f"optimizer.params.{key}")
+        if name == "muon" and (key := "optimizer.params.muon_lr") in file.unread:
+            self.settings.setdefault("optimizer.adam_lr", self.final("optimizer.lr"))
+            self.carry("optimizer.lr", key)
+        if not file.take_as(key := "optimizer.params.bias_correction", bool, True):
+            try:
+                Optimizer(name=name, bias_correction=False)  # type: ignore[arg-type]
+                self.settings["optimizer.bias_correction"] = False
+            except NoEffectError:
+                self.refuse(f"{key}=False for {kind}")
 
     def read_schedule(self) -> None:
-        kind = self.kind_of("scheduler", keys.SCHEDULERS)
-        if kind is None:
+        if (kind := self.kind_of("scheduler", keys.SCHEDULERS)) is None:
             return
-        name, params = keys.SCHEDULERS[kind]
+        file, (name, params) = self.file, keys.SCHEDULERS[kind]
+        self.clear("schedule.")
+        self.settings |= {"schedule.name": name, **keys.SCHEDULE_DEFAULTS.get(name, {})}
+        if name == "warmup" and "scheduler.params.warmup_max_lr" not in file.unread:
+            file.notes.append(
+                "WarmupLR has no warmup_max_lr, so it rises to the optimizer's rate, as in "
+                "DeepSpeed today. Older releases rose to 1e-3."
+            )
         if name == "one_cycle":
-            required = ("scheduler.params.cycle_min_lr", "scheduler.params.cycle_max_lr")
-            self.unfilled += [key for key in required if key not in self.unread]
-        values = self.take_all("scheduler.params.", params, "schedule.")
-        if name in ("warmup_decay", "range_test"):
-            values.setdefault("peak", 1e-3)
-        if name == "range_test":
-            values.setdefault("interval", 2000)
-        if name == "one_cycle":
-            values["beta1_range"] = (values.pop("min_beta1", 0.8), values.pop("max_beta1", 0.9))
-            values["interval"] = convert(values.get("interval", 0), int, "decay_step_size") or None
-        if "peak" in values:
-            self.settings["optimizer.lr"] = values.pop("peak")
-        self.replace("schedule.", {"name": name, **values})
+            self.settings["schedule.beta1_range"] = (
+                file.take_as("scheduler.params.cycle_min_mom", float, 0.8),
+                file.take_as("scheduler.params.cycle_max_mom", float, 0.9),
+            )
+            if interval := file.take_as(key := "scheduler.params.decay_step_size", int):
+                self.put("schedule.interval", key, interval)
+        for key, field in params.items():
+            target = "optimizer.lr" if field == "peak" else f"schedule.{field}"
+            self.carry(target, f"scheduler.params.{key}", required=key in keys.REQUIRED)
 
-    def report_the_rest(self) -> None:
-        idle = [key for key in self.unread if _is_in(key, keys.NO_EFFECT)]
-        if idle:
-            warn(f"These DeepSpeed keys have no effect in jzero: {', '.join(idle)}.")
-        for key in self.unread:
-            if key not in idle:
-                warn(f"Ignoring the unknown DeepSpeed key {key!r}. {suggest(key, self.known)}")
+    def read_monitors(self) -> None:
+        for block, name in keys.MONITORS.items():
+            switch = self.file.take_as(f"{block}.enabled", bool)
+            if block == "wandb":
+                parts = ("project", "team", "group")
+                found = {part: self.file.take_as(f"wandb.{part}", str) for part in parts}
+            else:
+                folder = self.file.take_as(f"{block}.output_path", str)
+                job = self.file.take_as(f"{block}.job_name", str, "")
+                found = {"path": str(Path(folder or "", job)) if folder or job else None}
+            if switch is not None:
+                self.clear(name)
+                self.settings[name] = switch
+            if switch:
+                self.settings |= {f"{name}_{part}": v for part, v in found.items() if v}

@@ -1,25 +1,43 @@
 """What each key of a DeepSpeed config means to jzero. Keys are dotted paths into the file."""
 
-# DeepSpeed's key -> jzero's setting, where the value carries over as it is.
-DIRECT = {
+from typing import Any, Literal
+
+from jzero.config import deepspeed_compression as compression
+
+BATCH = {
     "train_batch_size": "batch.size",
     "train_micro_batch_size_per_gpu": "batch.micro",
     "gradient_accumulation_steps": "batch.accumulation",
-    "gradient_clipping": "clip_norm",
-    "steps_per_print": "log.every",
-    "zero_optimization.stage": "zero.stage",
-    "communication_data_type": "precision.reduce_dtype",
-    "data_types.grad_accum_dtype": "precision.grad_dtype",
 }
 
-# Keys whose "auto" only asks for a sensible default.
+# DeepSpeed's key -> jzero's setting, for keys whose "auto" only asks for a sensible default.
 TUNABLE = {
+    "steps_per_print": "log.every",
     "zero_optimization.stage3_param_persistence_threshold": "zero.keep_whole_below",
-    "zero_optimization.param_persistence_threshold": "zero.keep_whole_below",
     "pipeline.stages": "pipeline.stages",
     "pipeline.schedule": "pipeline.schedule",
+    "communication_data_type": "precision.reduce_dtype",
+    "data_types.grad_accum_dtype": "precision.grad_dtype",
     "data_types.keep_in_fp32_modules": "precision.keep_fp32",
 }
+
+# What an "auto" becomes under a training config that leaves the setting out.
+TRAINING_DEFAULTS = {
+    "clip_norm": 1.0,
+    "optimizer.betas": (0.9, 0.999),
+    "optimizer.eps": 1e-8,
+    "optimizer.weight_decay": 0.0,
+    "schedule.min_lr": 0.0,
+    "schedule.warmup_steps": 0,
+}
+
+DTYPES = {
+    **dict.fromkeys(("float32", "float"), "fp32"),
+    **dict.fromkeys(("float16", "half"), "fp16"),
+    **dict.fromkeys(("bfloat16", "bfp16"), "bf16"),
+}
+
+MONITORS = {"tensorboard": "log.tensorboard", "csv_monitor": "log.csv", "wandb": "log.wandb"}
 
 # Sizes of the mesh, which are off at 1 or less.
 MESH = {
@@ -41,15 +59,16 @@ LOSS_SCALE = {
 _SGD = {"lr": "lr", "weight_decay": "weight_decay"}
 _ADAM = {**_SGD, "betas": "betas", "eps": "eps"}
 
-# Optimizer type -> its params' names in jzero.
+# Optimizer type -> (jzero's name, its params' names).
 OPTIMIZERS = {
-    "adam": _ADAM,
-    "adamw": _ADAM,
-    "lamb": {**_ADAM, "min_coeff": "min_trust", "max_coeff": "max_trust"},
-    "lion": {**_SGD, "betas": "betas"},
-    "adagrad": {**_SGD, "eps": "eps"},
-    "sgd": {**_SGD, "momentum": "momentum", "nesterov": "nesterov"},
-    "muon": {**_ADAM, "momentum": "momentum", "adam_lr": "adam_lr", "muon_lr": "muon_lr"},
+    "adam": ("adamw", _ADAM),
+    "adamw": ("adamw", _ADAM),
+    "lamb": ("lamb", {**_ADAM, "min_coeff": "min_trust", "max_coeff": "max_trust"}),
+    "lion": ("lion", {**_SGD, "betas": "betas"}),
+    "adagrad": ("adagrad", {**_SGD, "eps": "eps"}),
+    "sgd": ("sgd", {**_SGD, "momentum": "momentum", "nesterov": "nesterov"}),
+    "muon": ("muon", {**_ADAM, "momentum": "momentum", "adam_lr": "adam_lr"}),
+    **compression.OPTIMIZERS,
 }
 
 _WARMUP = {"warmup_num_steps": "warmup_steps", "warmup_type": "warmup_shape"}
@@ -77,11 +96,8 @@ SCHEDULERS = {
             "cycle_second_step_size": "fall_steps",
             "cycle_first_stair_count": "rise_stairs",
             "cycle_second_stair_count": "fall_stairs",
-            "decay_step_size": "interval",
             "decay_lr_rate": "lr_decay",
             "cycle_momentum": "cycle_beta1",
-            "cycle_min_mom": "min_beta1",
-            "cycle_max_mom": "max_beta1",
             "decay_mom_rate": "beta1_growth",
         },
     ),
@@ -95,6 +111,20 @@ SCHEDULERS = {
         },
     ),
 }
+REQUIRED = ("total_num_steps", "cycle_min_lr", "cycle_max_lr")
+
+# Where DeepSpeed's defaults differ from jzero's.
+SCHEDULE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "warmup_decay": {"optimizer.lr": 1e-3},
+    "range_test": {"optimizer.lr": 1e-3, "schedule.interval": 2000},
+}
+
+ALL_PARAMS = [
+    f"{block}.params.{key}"
+    for block, kinds in (("optimizer", OPTIMIZERS), ("scheduler", SCHEDULERS))
+    for _, params in kinds.values()
+    for key in params
+]
 
 
 def _under(block: str, names: str) -> list[str]:
@@ -102,22 +132,40 @@ def _under(block: str, names: str) -> list[str]:
 
 
 _STAGE3_TUNING = """prefetch_bucket_size max_reuse_distance max_live_parameters
-    model_persistence_threshold module_granularity_threshold use_all_reduce_for_fetch_params
-    allgather_sequential gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save"""
+    module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential
+    gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save"""
+_OFFLOAD_TUNING = """pin_memory pipeline_read pipeline_write fast_init buffer_count buffer_size
+    max_in_cpu nvme_path ratio"""
 
-# Keys and blocks that tune PyTorch or its reports and leave the result as it is.
+# An old or short name of a key or block -> the one that the tables here use.
+OTHER_NAMES = {
+    "bfloat16": "bf16",
+    "zero_optimization.cpu_offload_params": "zero_optimization.cpu_offload_param",
+    **{
+        f"zero_optimization.{name}": f"zero_optimization.stage3_{name}"
+        for name in ("param_persistence_threshold", "model_persistence_threshold")
+    },
+}
+
+# Keys and blocks that tune PyTorch or its reports and leave the result as it is. A few are read
+# first where they matter, such as the nvme_path of a block whose device is nvme.
 NO_EFFECT = [
     *_under(
         "",
         """zero_allow_untested_optimizer zero_force_ds_cpu_optimizer prescale_gradients
         gradient_predivide_factor sparse_gradients disable_allgather allgather_size
         disable_python_gc graph_harvesting vocabulary_size compile wall_clock_breakdown
-        memory_breakdown dump_state log_level timers tensorboard wandb csv_monitor comet
-        comms_logger flops_profiler aio checkpoint activation_checkpointing
-        pipeline.seed_layers pipeline.pipe_partitioned pipeline.grad_partitioned
-        pipeline.use_reentrant tensor_parallel.enabled
-        dataloader_drop_last seq_parallel_communication_data_type bf16.immediate_grad_update
-        bf16.check_grad_overflow""",
+        memory_breakdown dump_state log_level timers comet comms_logger flops_profiler aio
+        dataloader_drop_last seq_parallel_communication_data_type data_types.buffer_dtype
+        torch_autocast.lower_precision_safe_modules tensor_parallel.tp_overlap_comm
+        tensor_parallel.tp.tp_grain_size""",
+    ),
+    *_under("checkpoint", "tag_validation load_universal parallel_write"),
+    *_under("pipeline", "seed_layers pipe_partitioned grad_partitioned use_reentrant"),
+    *_under(
+        "activation_checkpointing",
+        """partition_activations contiguous_memory_optimization number_checkpoints
+        synchronize_checkpoint_boundary profile""",
     ),
     *_under(
         "zero_optimization",
@@ -126,49 +174,46 @@ NO_EFFECT = [
         ignore_unused_parameters legacy_stage1 grad_hooks parameter_alignment sub_group_size
         memory_efficient_linear override_module_apply leaf_module log_trace_cache_warnings
         enable_sanity_checks compute_grad_norm cpu_offload_use_pin_memory elastic_checkpoint
-        load_from_fp32_weights pipeline_loading_checkpoint offload_optimizer offload_param""",
+        load_from_fp32_weights pipeline_loading_checkpoint mics_hierarchical_params_gather
+        retain_gpu_grad_partition_until_step save_muon_momentum_buffer_in_memory""",
     ),
+    *_under("zero_optimization.offload_optimizer", _OFFLOAD_TUNING),
+    *_under("zero_optimization.offload_param", _OFFLOAD_TUNING),
     *_under("zero_optimization", _STAGE3_TUNING),
     *(f"zero_optimization.stage3_{name}" for name in _STAGE3_TUNING.split()),
     *_under("optimizer", "legacy_fusion params.torch_adam params.use_triton params.ns_method"),
-    *_under("bf16", " ".join(LOSS_SCALE)),
+    *_under("bf16", " ".join([*LOSS_SCALE, "immediate_grad_update", "check_grad_overflow"])),
+    *compression.NO_EFFECT,
 ]
 
-# What jzero lacks: key -> the values that leave it off. Any other value is refused.
-LACKING: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(
-        _under(
-            "zero_optimization",
-            """offload_optimizer.super_offload zero_quantized_weights
-            zero_quantized_nontrainable_weights zero_quantized_gradients""",
-        )
-        + _under(
-            "",
-            """fp16.auto_cast
-            fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads
-            bf16.bf16_optimizer_states optimizer.params.amsgrad optimizer.params.eps_inside_sqrt
-            optimizer.params.dampening optimizer.params.max_grad_norm""",
-        ),
-        (False,),
-    ),
+# What jzero lacks: key -> its type, then the values that leave it off. Any other is refused.
+LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         _under(
             "",
-            "sequence_parallel_size zero_optimization.zero_hpz_partition_size",
+            """zero_optimization.offload_optimizer.super_offload fp16.fp16_master_weights_and_grads
+            bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states optimizer.params.amsgrad
+            optimizer.params.eps_inside_sqrt optimizer.params.maximize
+            use_data_before_expert_parallelism checkpoint.use_node_local_storage""",
         ),
-        (0, 1, "auto"),
+        (bool, False),
     ),
-    "optimizer.params.bias_correction": (True,),
-    "scheduler.params.last_batch_iteration": (-1,),
-    "managed_gradient_accumulation": (True,),
-    "gradient_allreduce_op": ("mean",),
+    "sequence_parallel_size": (int, 1, 0),
+    "optimizer.params.dampening": (float, 0),
+    "scheduler.params.last_batch_iteration": (int, -1),
+    "managed_gradient_accumulation": (bool, True),
+    "gradient_allreduce_op": (Literal["mean", "sum"], "mean"),
 }
 
-# Blocks that jzero lacks. They pass only with "enabled": false.
-LACKING_BLOCKS = _under(
+# Blocks that jzero lacks. Each passes if its "enabled", or the block itself, is one of OFF.
+OFF = ("false", "0", "none", "auto")
+ON_IF_ENABLED = _under(
     "",
-    """amp torch_autocast sparse_attention progressive_layer_drop curriculum_learning
-    data_efficiency compression_training quantize_training eigenvalue weight_quantization
-    autotuning elasticity hybrid_engine nebula datastates expert_parallel
-    zero_optimization.zenflow zero_optimization.reflow zero_optimization.zeropp_loco_param""",
+    """amp progressive_layer_drop curriculum_learning data_efficiency compression_training
+    quantize_training eigenvalue autotuning elasticity hybrid_engine nebula""",
+)
+ON_IF_PRESENT = _under(
+    "",
+    """sparse_attention weight_quantization datastates expert_parallel zero_optimization.zenflow
+    zero_optimization.reflow zero_optimization.zeropp_loco_param""",
 )

@@ -14,3 +14,17 @@ class Log(Section):
     eval_every: int = setting(100, "Steps between evaluations. 0: only at the end.", least=0)
     eval_batches: int = setting(8, "The most batches in one evaluation.", least=1)
     sample_tokens: int = setting(100, "The most tokens to generate at the end.", least=0)
+    tensorboard: bool = setting(True, "Write the metrics as TensorBoard events.")
+    tensorboard_path: str | None = setting(None, "Their folder. Default: WORKDIR/tensorboard.")
+    csv: bool = setting(False, "Write each metric to a CSV file.")
+    csv_path: str | None = setting(None, "Their folder. Default: WORKDIR/csv.")
+    wandb: bool = setting(False, "Send the metrics and settings to Weights & Biases.")
+    wandb_project: str | None = setting(None, "The project there.")
+    wandb_team: str | None = setting(None, "The team or user there.")
+    wandb_group: str | None = setting(None, "The group of runs there.")
+
+    def _check(self) -> None:
+        for field in dataclasses.fields(self):
+            switch, _, detail = field.name.partition("_")
+            if detail and getattr(self, switch, True) is False:
+                self._refuse(field.name, f"log.{switch}=False")

@@ -2,7 +2,9 @@
 
 import dataclasses
 
+from jzero.config.code import Code
 from jzero.config.section import Section, setting
+from jzero.errors import ConfigError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +14,9 @@ class Model(Section):
     prefix = "model."
     name: str = setting("gpt2-tiny", "A named size, to train from scratch.")
     pretrained: str | None = setting(None, "A Hugging Face folder or hub name, in place of name.")
+    factory: Code | None = setting(
+        None, "Your own function that returns (model, params), as file.py:name or module:name."
+    )
     layers: int | None = setting(None, "Transformer blocks.", least=1)
     width: int | None = setting(None, "Width of the residual stream.", least=1)
     heads: int | None = setting(None, "Attention heads.", least=1)
@@ -20,5 +25,31 @@ class Model(Section):
     dropout: float | None = setting(None, "The rate of every dropout in the model.", least=0)
 
     def _check(self) -> None:
+        if self.factory:
+            self._refuse_unused({"name", "factory"}, "model.factory")
         if self.pretrained:
             self._refuse_unused({"name", "pretrained", "dropout"}, "model.pretrained")
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora(Section):
+    """Freezes the model, and trains a low-rank change to matrices of its blocks."""
+
+    prefix = "lora."
+    rank: int = setting(0, "The rank of each change. 0 trains the whole model instead.", least=0)
+    alpha: float | None = setting(
+        None, "The change is scaled by alpha / rank. Default: the rank.", least=0
+    )
+    targets: tuple[str, ...] = setting(
+        (), "The matrices to change, such as q_proj,v_proj. Default: all in the blocks."
+    )
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.alpha is None else self.alpha / self.rank
+
+    def _check(self) -> None:
+        if not self.rank:
+            self._refuse_unused(set(), "lora.rank=0")
+        if self.alpha == 0:
+            raise ConfigError("lora.alpha is 0, so nothing would be learnt. Set it to the rank.")

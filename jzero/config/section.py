@@ -6,7 +6,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from jzero.config.code import Code
@@ -32,13 +32,13 @@ class Section:
 
     prefix: ClassVar[str] = ""
 
+    def __new__(cls, *_: Any, **settings: Any) -> Self:
+        cls._refuse_unknown(settings)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            name = self.prefix + field.name
-            value = convert(getattr(self, field.name), field_types(type(self))[field.name], name)
-            least = field.metadata.get("least")
-            if least is not None and value is not None and value < least:
-                raise ConfigError(f"{name} is {value}. Set it to {least} or more.")
+            value = checked(field, getattr(self, field.name), self.prefix + field.name)
             object.__setattr__(self, field.name, value)
         self._check()
 
@@ -56,14 +56,27 @@ class Section:
             raise NoEffectError(self.prefix + name, value, reason)
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Builds the section from nested mappings, naming any key that it does not have."""
-        for key in values:
+    def _refuse_unknown(cls, keys: Iterable[Any]) -> None:
+        for key in keys:
             if key not in field_types(cls):
                 known = (cls.prefix + name for name in field_types(cls))
-                name = f"{cls.prefix}{key}"
+                name = f"{cls.prefix}{key}"[:200]
                 raise ConfigError(f"There is no setting {name!r}. {suggest(name, known)}")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Builds the section from nested mappings."""
+        cls._refuse_unknown(values)
         return cls(**values)
+
+
+def checked(field: dataclasses.Field, value: Any, name: str) -> Any:
+    """`value` in the type and range of `field`. An error calls it `name`."""
+    value = convert(value, field.type, name)
+    least = field.metadata.get("least")
+    if least is not None and value is not None and value < least:
+        raise ConfigError(f"{name} is {value}. Set it to {least} or more.")
+    return value
 
 
 def field_types(section: type[Section]) -> dict[str, Any]:
@@ -92,31 +105,33 @@ def convert(value: Any, kind: Any, name: str) -> Any:
             return kind.from_dict(dict(value.items()))
         example = next(iter(field_types(kind)))
         raise ConfigError(
-            f"{name} is a group of settings, such as {name}.{example}; got {value!r}."
+            f"{name} is a group of settings, such as {name}.{example}; got {value!r:.80}."
         )
     parse, wanted = _SCALARS[kind]
     try:
         return parse(value)
     except (ValueError, TypeError, KeyError, OverflowError):
-        raise ConfigError(f"{name} is {value!r}. It must be {wanted}.") from None
+        raise ConfigError(f"{name} is {value!r:.80}. It must be {wanted}.") from None
 
 
 def _convert_choice(value: Any, options: tuple[Any, ...], name: str) -> Any:
     for option in options:
         if str(value).lower() == str(option) or (type(value) is float and value == option):
             return option
-    raise ConfigError(f"{name} is {value!r}. It must be one of {', '.join(map(str, options))}.")
+    raise ConfigError(f"{name} is {value!r:.80}. It must be one of {', '.join(map(str, options))}.")
 
 
 def _convert_tuple(value: Any, options: tuple[Any, ...], name: str) -> tuple[Any, ...]:
-    if isinstance(value, str):
+    if isinstance(value, str) and options[0] is Code and value.strip("()[] "):
+        value = [value]  # its commas are its own
+    elif isinstance(value, str):
         is_wrapped = value[:1] + value[-1:] in ("()", "[]")
         parts = (value[1:-1] if is_wrapped else value).split(",")
         value = [part.strip("'\" ") for part in parts if part.strip()]
     any_length = options[-1] is Ellipsis
     if not isinstance(value, list | tuple) or not (any_length or len(value) == len(options)):
         count = "" if any_length else f" of {len(options)} values"
-        raise ConfigError(f"{name} is {value!r}. It must be a list{count}.")
+        raise ConfigError(f"{name} is {value!r:.80}. It must be a list{count}.")
     return tuple(convert(item, options[0], name) for item in value)
 
 
