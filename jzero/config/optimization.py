@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal
 
+from jzero.config.code import Code
 from jzero.config.section import Section, setting
 from jzero.errors import ConfigError
 
@@ -104,6 +105,9 @@ class Optimizer(Section):
         "onebit_lamb",
         "zero_one_adam",
     ] = setting("adamw", "adam adds the weight decay to the gradient; adamw decouples it.")
+    factory: Code | None = setting(
+        None, "In `jzero train`, in place of name: any optax optimizer, such as optax:adafactor."
+    )
     lr: float = setting(1e-3, "The learning rate; the peak, under a schedule.", least=0)
     weight_decay: float = setting(0.0, "Weight decay.", least=0)
     decay_matrices_only: bool = setting(False, "Spare biases and norm scales the decay.")
@@ -143,7 +147,9 @@ class Optimizer(Section):
         return "freeze_step" in _OPTIMIZER_USES[self.name]
 
     def _check(self) -> None:
-        common = {"name", "lr", "weight_decay", "decay_matrices_only"}
+        if self.factory:
+            self._refuse_unused({"factory", "lr"}, "optimizer.factory")
+        common = {"name", "factory", "lr", "weight_decay", "decay_matrices_only"}
         self._refuse_unused(common | _OPTIMIZER_USES[self.name], f"optimizer.name={self.name}")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ConfigError(f"optimizer.betas is {self.betas}. Each must be from 0 to under 1.")

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from jzero.config import deepspeed
+from jzero.config.code import Code
 from jzero.config.data import Data
 from jzero.config.log import Log
-from jzero.config.model import Model
+from jzero.config.model import Lora, Model
 from jzero.config.optimization import Compress, LossScale, Optimizer, Precision, Schedule
 from jzero.config.placement import Batch, Mesh, Offload, Pipeline, Zero
 from jzero.config.run import Checkpoint, Processes
@@ -26,6 +27,9 @@ class Config(Section):
     recompute: Literal["none", "matmuls", "full"] = setting(
         "none", "What the backward pass computes again: nothing, all but matmul outputs, or all."
     )
+    setup: tuple[Code, ...] = setting(
+        (), "Calls that `jzero train` makes first, such as the bindings of your gin configurables."
+    )
     batch: Batch = Batch()
     zero: Zero = Zero()
     offload: Offload = Offload()
@@ -37,6 +41,7 @@ class Config(Section):
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     model: Model = Model()
+    lora: Lora = Lora()
     data: Data = Data()
     log: Log = Log()
     checkpoint: Checkpoint = Checkpoint()
@@ -56,6 +61,8 @@ class Config(Section):
             self.loss_scale._refuse_unused(set(), f"precision.dtype={self.precision.dtype}")
 
     @classmethod
-    def from_deepspeed(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
-        """Reads a DeepSpeed config, from a path or a dict."""
-        return cls.from_dict(deepspeed.translate(source))
+    def from_deepspeed(
+        cls, source: str | os.PathLike[str] | Mapping[str, Any], **settings: Any
+    ) -> Self:
+        """Reads a DeepSpeed config, from a path or a dict. `settings` fill in and win over it."""
+        return cls.from_dict(deepspeed.translate(source, settings))
