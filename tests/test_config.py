@@ -2,28 +2,31 @@
 
 import dataclasses
 import json
+import operator
 import re
 
+import optax
 import pytest
 from reference import ROOT
 
 import jzero
 from jzero import Config, ConfigError
-from jzero.config import files
+from jzero.config import batch, files
+from jzero.training import inputs
 
 TINY = str(ROOT / "configs" / "tiny.py")
-DEEPSPEED = {
-    "train_batch_size": 16,
-    "optimizer": {"type": "AdamW", "params": {"lr": 3e-4, "betas": [0.9, 0.95]}},
-    "zero_optimization": {"stage": 2},
-    "fp16": {"enabled": True, "loss_scale": 0, "loss_scale_window": 500},
-}
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"zero": {"stge": 3}}, "no setting 'zero.stge'. Did you mean 'zero.stage'"),
+        ({"zeor": {}}, "no setting 'zeor'. Did you mean 'zero'"),
+        ({"lora": {"alpha": 16}}, "no effect with lora.rank=0"),
+        ({"log": {"csv_path": "a"}}, "no effect with log.csv=False"),
+        ({"model": {"factory": "models.build"}}, "must be module:name, file.py:name"),
+        ({"model": {"factory": lambda: 0}}, "at the top level of a module"),
+        ({"optimizer": {"factory": "optax:sgd", "eps": 1}}, "no effect with optimizer.factory"),
         ({"zero": {"stage": 4}}, "zero.stage is 4. It must be one of 0, 1, 2, 3"),
         ({"zero": {"stage": True}}, "zero.stage is True"),
         ({"zero": 3}, "group of settings, such as zero.stage"),
@@ -44,106 +47,10 @@ def test_bad_setting_is_explained(settings, message):
 
 
 def test_config_is_frozen_hashable_and_survives_a_dict():
-    config = Config.from_deepspeed(DEEPSPEED)
+    config = Config(zero={"stage": 2}, optimizer={"factory": optax.sgd}, setup=["a.py:f(1, 2)"])
     assert len({config, Config.from_dict(json.loads(json.dumps(dataclasses.asdict(config))))}) == 1
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.zero.stage = 1
-
-
-def test_deepspeed_config_equals_the_native_one():
-    assert Config.from_deepspeed(DEEPSPEED) == Config(
-        batch={"size": 16},
-        optimizer={"lr": 3e-4, "betas": (0.9, 0.95)},
-        zero={"stage": 2},
-        precision={"dtype": "fp16"},
-        loss_scale={"window": 500},
-        clip_norm=1,
-    )
-
-
-def test_deepspeed_mesh_keys():
-    config = Config.from_deepspeed(
-        {
-            "pipeline": {"stages": 4, "schedule": "zero_bubble", "partition": "uniform"},
-            "tensor_parallel": {"autotp_size": 2},
-            "zero_optimization": {"stage": 3, "mics_shard_size": 8},
-        }
-    )
-    native = Config(pipeline={"stages": 4, "schedule": "zero_bubble", "split": "uniform"})
-    assert (config.pipeline, config.mesh.tensor, config.mesh.shard) == (native.pipeline, 2, 8)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_deepspeed_file_as_people_write_it(encoding, tmp_path):
-    text = """// no outer braces, a trailing comma, quoted numbers
-    "train_batch_size": 1.6e1,
-    "optimizer": {"type": "adamw", "params": {"lr": "3e-4", "betas": [0.9, 0.95],}},
-    "zero_optimization": {"stage": "2", "offload_optimizer": {"device": "none"}},
-    "fp16": {"enabled": "true", "loss_scale_window": 5e2}, "amp": {"enabled": false}
-    """
-    path = tmp_path / "ds.json"
-    path.write_text(text, encoding, newline="\r\n")
-    assert Config.from_deepspeed(path) == Config.from_deepspeed(DEEPSPEED)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"zero_optimization": {"offload_optimizer": {"device": "gpu"}}}, "device is 'gpu'"),
-        ({"sequence_parallel_size": 2, "amp": {"enabled": True}}, "sequence_parallel_size=2, amp"),
-        ({"optimizer": {"type": "Adamm"}}, "Did you mean 'adam"),
-        ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1}}}, "set gradient_clipping"),
-        ({"scheduler": {"params": {"warmup_num_steps": 1}}}, "has no type"),
-        ({"bf16": {"enabled": True}}, "both true"),
-    ],
-)
-def test_what_jzero_lacks_is_refused_by_name(changes, message):
-    with pytest.raises(ConfigError, match=message):
-        Config.from_deepspeed(DEEPSPEED | changes)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('{\n"a": 1,\n"b": [}', "line 3"),
-        ('{"fp16": {}, "fp16": {}}', "'fp16' twice"),
-        ("[1]", "one JSON object"),
-        ("", "is empty"),
-    ],
-)
-def test_broken_deepspeed_file(text, message, tmp_path):
-    (tmp_path / "ds.json").write_text(text)
-    with pytest.raises(ConfigError, match=message):
-        Config.from_deepspeed(tmp_path / "ds.json")
-
-
-def test_no_deepspeed_key_is_ignored_in_silence():
-    extra = {"zero_optimization": {"stag": 3, "overlap_comm": True}}
-    with pytest.warns(jzero.JzeroWarning) as caught:
-        Config.from_deepspeed(DEEPSPEED | extra)
-    no_effect, unknown = (str(warning.message) for warning in caught)
-    assert "no effect in jzero: zero_optimization.overlap_comm." in no_effect
-    assert "Did you mean 'zero_optimization.stage'" in unknown
-
-
-AUTO = {
-    "train_batch_size": "auto",
-    "gradient_clipping": "auto",
-    "bf16": {"enabled": "auto"},
-    "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
-}
-
-
-def test_unfilled_autos_are_named_together():
-    config = Config.from_deepspeed(AUTO)
-    names = "train_batch_size, gradient_clipping, bf16.enabled, optimizer.params.lr"
-    with pytest.raises(ConfigError, match=re.escape(names)):
-        jzero.initialize(lambda *_: 0.0, config=config)
-
-
-def test_training_config_fills_the_autos(tmp_path):
-    (tmp_path / "ds.json").write_text(json.dumps(AUTO))
-    assert files.load(TINY, deepspeed_file=str(tmp_path / "ds.json")) == files.load(TINY)
 
 
 def test_gin_and_ml_collections_describe_one_run():
@@ -183,3 +90,95 @@ def test_flag_that_changes_a_choice_drops_the_files_settings_for_the_old_one():
         assert files.load(TINY, overrides={"schedule.name": "constant"}).schedule.name == "constant"
     with pytest.raises(ConfigError, match="has no effect"):
         files.load(TINY, overrides={"schedule.name": "constant", "schedule.warmup_steps": "5"})
+
+
+def test_later_file_that_changes_a_choice_drops_the_earlier_ones_settings():
+    with pytest.warns(jzero.JzeroWarning, match=r"schedule\.warmup_steps has no effect"):
+        assert files.load(TINY, [], ["Schedule.name = 'constant'"]).schedule == Config().schedule
+
+
+# Each config in configs/ -> the devices that it is for, and a setting that makes it what it is.
+SHIPPED = {
+    "tiny.py": (8, "zero.stage", 3),
+    "tiny.gin": (8, "zero.stage", 3),
+    "gpt2_124m.py": (8, "model.name", "gpt2-124m"),
+    "smollm2_chat.py": (1, "data.epochs", 2),
+    "lora.gin": (1, "lora.rank", 16),
+    "llama2_7b_zero3.gin": (8, "zero.stage", 3),
+    "llama2_70b_3d.gin": (64, "mesh.tensor", 8),
+    "one_gpu_offload.gin": (1, "offload.optimizer", "cpu"),
+    "pipeline_zero2.json": (4, "pipeline.stages", 2),
+    "onebit_adam.json": (8, "optimizer.name", "onebit_adam"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:These DeepSpeed keys have no effect")
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.*")), ids=lambda path: path.name)
+def test_shipped_config_loads_and_comes_back_from_its_resolved_form(path, tmp_path):
+    devices, name, value = SHIPPED[path.name]
+    flag = {".py": "config_file", ".gin": "gin_files", ".json": "deepspeed_file"}[path.suffix]
+    config = files.load(**{flag: [str(path)] if flag == "gin_files" else str(path)})
+    assert operator.attrgetter(name)(config) == value
+    assert not config.unfilled
+    batch.resolve(config.batch, devices // (config.pipeline.stages * config.mesh.tensor))
+    if not config.model.pretrained:
+        model = jzero.models.named(config.model.name)
+        assert config.data.length <= model.max_length
+        assert model.layers % config.pipeline.stages == model.kv_shape[0] % config.mesh.tensor == 0
+    assert files.load(str(inputs.write_config(tmp_path, config))) == config
+
+
+def test_gin_includes_macros_and_blocks(tmp_path):
+    (tmp_path / "base.gin").write_text(
+        "RATE = 1.0\nOptimizer.lr = %RATE\nZero.stage = 1\n", "utf-16"
+    )
+    (tmp_path / "run.gin").write_text(
+        "include 'base.gin'\nRATE = 0.5\njzero.Zero:\n  stage = 2\n  keep_whole_below = 9\n"
+        "Config.steps = @math.factorial\nConfig.steps = %N\nConfig.batch = @big/Batch()\n"
+        "big/Batch.size = 64\n"
+    )
+    assert files.load(gin_files=[str(tmp_path / "run.gin")], gin_params=["N = 3"]) == Config(
+        steps=3, optimizer={"lr": 0.5}, zero={"stage": 2, "keep_whole_below": 9}, batch={"size": 64}
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Zero.stage = 1\nZeor.stage = 1", "run.gin, line 2, binds 'Zeor'.* Did you mean 'Zero'"),
+        ("Zero.stage = 1\nZero.stage 2", "line 2"),
+        ("include 'run.gin'", "includes it in turn"),
+        ("include 'other.gin'", "line 1, includes 'other.gin', which is neither"),
+        ("import nowhere", "line 1: import nowhere fails: ModuleNotFoundError"),
+        ("A = %A\nConfig.steps = %A", "A refers to itself"),
+        ("Config.steps = %gin.REQUIRED", "has no value"),
+        ("Optimizer.factory = @optax.adamm", "'optax.adamm', which is no group"),
+        ("Config.steps = " + "[" * 51 + "]" * 51, "deeper than 50"),
+        ("Config.steps = " + "[" * 5000 + "]" * 5000, "deeper than 50"),
+        ("#" * 1_000_001, "over 1 MB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_broken_gin_file(text, message, tmp_path):
+    (tmp_path / "run.gin").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        files.load(gin_files=[str(tmp_path / "run.gin")])
+
+
+def test_gin_binding_that_nothing_uses_gets_a_warning():
+    with pytest.warns(jzero.JzeroWarning, match="nothing refers to @optax.adamw"):
+        files.load(gin_params=["optax.adamw.b1 = 0.8", "Optimizer.factory = @optax.sgd"])
+
+
+def test_python_config_with_an_argument_and_one_that_holds_itself(tmp_path):
+    (tmp_path / "run.py").write_text(
+        "def get_config(steps):\n"
+        "    config = {'steps': steps}\n"
+        "    config['zero'] = config if steps == 'loop' else {}\n"
+        "    return config\n"
+    )
+    assert files.load(f"{tmp_path / 'run.py'}:12").steps == 12
+    with pytest.raises(ConfigError, match="deeper than 50"):
+        files.load(f"{tmp_path / 'run.py'}:loop")
+    with pytest.raises(ConfigError, match="is a DeepSpeed config"):
+        files.load(str(ROOT / "configs" / "onebit_adam.json"))

@@ -2,15 +2,19 @@
 
 import json
 import re
+import shutil
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import MLP, ROOT, make_engine, mlp_params, normal
+import safetensors.numpy
+from reference import GOLDEN, MLP, ROOT, make_engine, mlp_params, normal
 
 import jzero
 from jzero import models
+from jzero.checkpoint.files import Stored
 from jzero.cli.main import main
 from jzero.data.tokenizer import Bytes, HuggingFace
 
@@ -80,9 +84,45 @@ def test_what_cannot_be_exported(tmp_path, monkeypatch, capsys):
     for arguments, message in [
         (["nowhere", "model"], "no checkpoint in nowhere"),
         (["own", "model"], "not of a built-in model"),
+        ([str(RUN), "model", "--adapter"], "no LoRA weights"),
         ([str(RUN), "file"], "Cannot write to file"),
         ([str(RUN), "model", "--fast"], "'--fast' is unexpected"),
     ]:
         assert main(["export", *arguments]) == 2
         assert re.match(f"error: .*{message}", capsys.readouterr().err)
     assert not (tmp_path / "model").exists()
+
+
+def test_lora_run_keeps_its_base_in_16_bits_and_exports_both_ways(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    base = shutil.copytree(GOLDEN / "models" / "tiny-llama", tmp_path / "base")
+    (base / "tokenizer.json").write_text(Bytes().to_json())
+    (base / "tokenizer_config.json").write_text('{"padding_side": "left"}')
+    (base / "chat_template.jinja").write_text("{{ messages }}")
+    (tmp_path / "book.txt").write_text("the sun rises and the moon sets. " * 100)
+    settings = """model.pretrained=base lora.rank=2 lora.alpha=4 lora.targets=v_proj steps=8
+        precision.dtype=bf16 optimizer.lr=0.03 batch.size=8 data.path=book.txt data.length=8
+        data.held_out=0 data.cache=cache log.sample_tokens=0 zero.stage=3"""
+    assert main(["train", "--workdir=run", *(f"--config.{x}" for x in settings.split())]) == 0
+    tensors = Stored(tmp_path / "run" / "checkpoints" / "step-8").tensors
+    large = {name: entry["dtype"] for name, entry in tensors.items() if entry["shape"][1:]}
+    assert {dtype for name, dtype in large.items() if "lora" not in name} == {"bfloat16"}
+    assert all("lora" in name for name in large if name.startswith("optimizer"))
+
+    assert main(["export", "run", "merged"]) == main(["export", "run", "alone", "--adapter"]) == 0
+    before, after, adapter = (
+        safetensors.numpy.load_file(next((tmp_path / name).glob("*.safetensors")))
+        for name in ("base", "merged", "alone")
+    )
+    assert len(adapter) == 2 * 4
+    for name, weight in before.items():
+        expected = weight.astype(jnp.bfloat16).astype(np.float32)
+        if "v_proj" in name:
+            a, b = (adapter[f"base_model.model.{name[:-6]}lora_{x}.weight"] for x in "AB")
+            assert np.abs(b).max() > 0.01
+            expected += 2 * b @ a
+        np.testing.assert_allclose(after[name], expected, atol=1e-6, err_msg=name)
+    assert (tmp_path / "merged" / "chat_template.jinja").read_text() == "{{ messages }}"
+    assert '"left"' in (tmp_path / "merged" / "tokenizer_config.json").read_text()
+    assert main(["export", "run", "alone"]) == 2
+    assert "apply the change twice" in capsys.readouterr().err

@@ -10,10 +10,11 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from reference import GOLDEN, assert_close, assert_law, make_engine
+from reference import GOLDEN, assert_close, assert_law, make_engine, normal
 
 import jzero
 from jzero import models
+from jzero.paths import map_with_paths
 
 IDS = np.random.default_rng(0).integers(171, size=(4, 12))
 
@@ -195,6 +196,7 @@ def test_split_bf16_files_without_the_prefix(folder):
     ("changes", "message"),
     [
         ({"model_type": "bert"}, "model_type is 'bert'"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "not 'yarn'"),
         ({"num_hidden_layers": 5}, "no tensor model.layers.4"),
@@ -219,3 +221,32 @@ def test_missing_damaged_and_surplus_weights(folder):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(jzero.InputError, match="is damaged"):
         models.from_pretrained(folder)
+
+
+EVERY_OPTION = models.named(
+    "llama-tiny", width=16, hidden=8, qkv_bias=True, qk_norm=True, sliding_window=3, full_layers=[1]
+)
+
+
+def test_lora_and_every_option_obey_the_law_in_three_dimensions():
+    model, init = models.with_lora(EVERY_OPTION, EVERY_OPTION.init, rank=2, alpha=8)
+    params = normal(0, jax.tree.map(lambda x: x.shape, jax.eval_shape(init, jax.random.key(0))))
+    frozen = map_with_paths(lambda path, _: model.is_frozen(path), params)
+    assert jax.tree.leaves(frozen).count(False) == 2 * 7
+    layout = {"pipeline": {"stages": 2}, "mesh": {"tensor": 2}}
+    assert_law(model, params, optax.sgd(0.1), [{"input_ids": IDS}] * 2, 8, 1, frozen, **layout)
+
+
+def test_generation_keeps_to_the_sliding_window():
+    params = normal(0, jax.tree.map(lambda x: x.shape, EVERY_OPTION.param_shapes()), std=1)
+    text = models.generate(EVERY_OPTION, params, IDS[:, :4], 8)
+    np.testing.assert_array_equal(
+        text[:, 4:], EVERY_OPTION.logits(params, text)[:, 3:-1].argmax(-1)
+    )
+
+
+def test_what_lora_and_export_refuse(tmp_path):
+    with pytest.raises(jzero.ConfigError, match=r"'qproj' is no matrix.* Did you mean 'q_proj'"):
+        models.with_lora(EVERY_OPTION, EVERY_OPTION.init, 4, targets="qproj")
+    with pytest.raises(jzero.InputError, match=r"None of .* has qkv_bias=True, out_bias=False"):
+        models.save_pretrained(tmp_path, EVERY_OPTION, {})

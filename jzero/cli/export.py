@@ -20,13 +20,18 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument("checkpoint", help="a step-N folder, or a work directory for its newest")
     parser.add_argument("folder", help="where the model goes")
+    parser.add_argument(
+        "--adapter", action="store_true", help="write LoRA weights alone, for peft, not merged"
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace, rest: Sequence[str]) -> int:
     if rest:
-        raise ConfigError(f"{rest[0]!r} is unexpected. Use: jzero export CHECKPOINT FOLDER")
+        raise ConfigError(
+            f"{rest[0]!r} is unexpected. Use: jzero export CHECKPOINT FOLDER [--adapter]"
+        )
     stored, folder = Stored(series.find(args.checkpoint)), expanded(args.folder)
-    export(stored, folder)
+    export(stored, folder, args.adapter)
     print(f"Exported {stored.folder} to {folder}")
     return 0

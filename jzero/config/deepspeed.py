@@ -72,6 +72,7 @@ class _Reader:
         self.settings = dict(base or {})
         self.unfilled: list[str] = []
         self.defaulted: list[str] = []
+        self.lacking: list[str] = []
 
     def result(self) -> Settings:
         if self.defaulted:
@@ -79,6 +80,11 @@ class _Reader:
                 f'The training config sets nothing for these "auto" keys, which take defaults: '
                 f"{', '.join(self.defaulted)}."
             )
+        if self.lacking:
+            refusal = (
+                f"jzero does not support {', '.join(self.lacking)}. Remove or switch off each."
+            )
+            self.file.problems.append(refusal)
         self.file.report()
         return self.settings | self.changes | {"unfilled": tuple(self.unfilled)}
 
@@ -118,16 +124,10 @@ class _Reader:
     def clear(self, section: str) -> None:
         self.settings = {k: v for k, v in self.settings.items() if not k.startswith(section)}
 
-    def refuse(self, *features: str) -> None:
-        self.file.problems.append(
-            f"jzero does not support {', '.join(features)}. Remove or switch off each."
-        )
-
     def refuse_what_is_lacking(self) -> None:
-        lacking = []
         for key, (kind, *allowed) in keys.LACKING.items():
             if (value := self.file.take_as(key, kind, allowed[0])) not in allowed:
-                lacking.append(f"{key}={value!r}")
+                self.lacking.append(f"{key}={value!r}")
         for block in (*keys.ON_IF_ENABLED, *keys.ON_IF_PRESENT):
             inside = self.file.take_block(block)
             switches = {k: v for k, v in inside.items() if k == block or k.endswith(".enabled")}
@@ -137,9 +137,7 @@ class _Reader:
             else:
                 is_on = any(value != {} for key, value in switches.items() if key not in off)
             if is_on and not off & {block, f"{block}.enabled"}:
-                lacking.append(block)
-        if lacking:
-            self.refuse(*lacking)
+                self.lacking.append(block)
 
     def read_batch(self) -> None:
         values = {key: self.file.unread.get(key) for key in keys.BATCH}
@@ -158,8 +156,8 @@ class _Reader:
         key, old = "gradient_clipping", "optimizer.params.max_grad_norm"
         if key not in self.file.unread and "clip_norm" not in self.given:
             self.file.notes.append(
-                f"The DeepSpeed config has no {key}, so gradients are clipped to 1.0, as in "
-                f"DeepSpeed today. Older releases did not clip; for that, set {key} to 0."
+                f"DeepSpeed's default has changed: without {key}, it now clips to 1.0, and so does "
+                f"jzero. For no clipping, as in older releases, set {key} to 0."
             )
             self.settings["clip_norm"] = 1.0
         is_written = key in self.file.unread
@@ -239,7 +237,7 @@ class _Reader:
 
     def read_compression(self) -> None:
         """DeepSpeed reads ZeRO++'s keys at stage 3 only."""
-        chosen = {
+        chosen: dict[str, Settings] = {
             k: dict([on]) for k, on in compression.SWITCHES.items() if self.file.take_as(k, bool)
         }
         if (size := self.file.take_as(compression.HOST_SIZE, int, 1)) > 1:
@@ -278,7 +276,7 @@ class _Reader:
         dtype = self.final("precision.dtype")
         stored = str(file.take(key := "data_types.param_dtype", "auto")).lower()
         if keys.DTYPES.get(stored.removeprefix("torch."), stored) not in ("auto", dtype):
-            self.refuse(f"{key}={stored!r} with {dtype} arithmetic")
+            self.lacking.append(f"{key}={stored!r} with {dtype} arithmetic")
         if file.take_as("fp32_allreduce", bool):
             self.settings["precision.reduce_dtype"] = "fp32"
         self.read_loss_scale(dtype == "fp16")
@@ -329,7 +327,7 @@ class _Reader:
                 Optimizer(name=name, bias_correction=False)  # type: ignore[arg-type]
                 self.settings["optimizer.bias_correction"] = False
             except NoEffectError:
-                self.refuse(f"{key}=False for {kind}")
+                self.lacking.append(f"{key}=False for {kind}")
 
     def read_schedule(self) -> None:
         if (kind := self.kind_of("scheduler", keys.SCHEDULERS)) is None:
@@ -339,8 +337,8 @@ class _Reader:
         self.settings |= {"schedule.name": name, **keys.SCHEDULE_DEFAULTS.get(name, {})}
         if name == "warmup" and "scheduler.params.warmup_max_lr" not in file.unread:
             file.notes.append(
-                "WarmupLR has no warmup_max_lr, so it rises to the optimizer's rate, as in "
-                "DeepSpeed today. Older releases rose to 1e-3."
+                "DeepSpeed's default has changed: without warmup_max_lr, WarmupLR now rises to the "
+                "optimizer's rate, and so does jzero. Older releases rose to 1e-3."
             )
         if name == "one_cycle":
             self.settings["schedule.beta1_range"] = (

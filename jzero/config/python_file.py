@@ -37,12 +37,13 @@ def read(argument: str, changes: Settings, code_settings: Collection[str]) -> Se
         raise ConfigError(f"{path} needs a function get_config() that returns a ConfigDict.")
     settings = _flat(config, path)
     changed = sorted(changes.keys() & settings.keys())
-    if type(config) is ml_collections.ConfigDict:
+    if isinstance(config, ml_collections.ConfigDict):
         # Settings that the file derives from others by reference must follow an override.
         with config.ignore_type():
             for name in changed:
                 section, _, field = name.rpartition(".")
-                if not isinstance(block := config[section] if section else config, Section):
+                block: Any = config[section] if section else config
+                if type(block) is ml_collections.ConfigDict:  # neither frozen nor a Section
                     block[field] = changes[name]
         settings = _flat(config, path)
     call = f"{module.__file__}:get_config({', '.join(map(repr, args))})"

@@ -13,10 +13,11 @@ from jax.sharding import PartitionSpec
 
 from jzero.chain.chain import Chain, Key, Segment, bind, run_plainly
 from jzero.chain.loss import Mean
+from jzero.config.model import Lora
 from jzero.errors import ConfigError
 from jzero.models import head, layers, tokens
 from jzero.models.tokens import Batch
-from jzero.paths import PyTree
+from jzero.paths import PyTree, leaf_paths
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class Decoder(Chain, abc.ABC):
     embed_dropout: float = 0.0
     attention_dropout: float = 0.0
     residual_dropout: float = 0.0
+    lora: Lora | None = None  # `with_lora` sets it
     # The rest of a config.json that was read, such as its token ids, to write back on export.
     hf_extras: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
@@ -60,6 +62,24 @@ class Decoder(Chain, abc.ABC):
     def kv_shape(self) -> tuple[int, int]:
         """The number of key heads, and their size."""
 
+    @property
+    def is_parallel(self) -> bool:
+        """Whether the feed-forward reads the block's input, rather than attention's result."""
+        return False
+
+    @property
+    def layers_differ(self) -> bool:
+        """Whether a block needs to know its place. If so, the carry counts the layers."""
+        return False
+
+    def with_positions(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """Queries or keys, [rows, length, heads, head size], as attention takes them."""
+        return x
+
+    def is_frozen(self, path: str) -> bool:
+        """Under LoRA, true of all but its own weights. For `initialize(frozen=...)`."""
+        return self.lora is not None and not path.endswith(("/lora_a", "/lora_b"))
+
     def _head_size(self) -> int:
         if self.width % self.heads:
             raise ConfigError(
@@ -75,6 +95,10 @@ class Decoder(Chain, abc.ABC):
 
     def norm(self, name: str | None = None) -> nn.Module:
         return layers.Norm(self.norm_eps, self.centred_norm, name=name)
+
+    def dense(self, name: str, features: int, **options: Any) -> nn.Module:
+        std = self.residual_std if name in ("out", "down") else 0.02
+        return layers.Dense(features, std, lora=self.lora, name=name, **options)
 
     @property
     def segments(self) -> tuple[Segment, ...]:  # type: ignore[override]
@@ -132,10 +156,13 @@ class Decoder(Chain, abc.ABC):
         return params
 
     def flops_per_token(self, length: int) -> int:
-        """Of a forward and a backward pass: 6 for each weight in a matmul, and attention's."""
-        blocks = jax.tree.leaves(self.param_shapes()["blocks"])
-        weights = sum(leaf.size for leaf in blocks if leaf.ndim == 3) + self.vocab_size * self.width
-        return 6 * weights + 12 * self.layers * self.heads * self.kv_shape[1] * length
+        """Of both passes: 6 for each weight in a matmul, 4 if it is frozen, and attention's."""
+        shapes = self.param_shapes()
+        leaves = zip(leaf_paths(shapes), jax.tree.leaves(shapes), strict=True)
+        sizes = {path: leaf.size for path, leaf in leaves if leaf.ndim == 3}
+        sizes["lm_head"] = self.vocab_size * self.width
+        matmuls = sum((4 if self.is_frozen(path) else 6) * size for path, size in sizes.items())
+        return matmuls + 12 * self.layers * self.heads * self.kv_shape[1] * length
 
     def logits(self, params: PyTree, batch: Batch | Any) -> jax.Array:
         """f32[rows, length, vocabulary] for a batch, or for bare token ids. Dropout is off."""
@@ -146,8 +173,8 @@ class Decoder(Chain, abc.ABC):
 
     @functools.partial(jax.jit, static_argnums=0)
     def _logits(self, params: PyTree, batch: Batch) -> jax.Array:
-        x = run_plainly(bind(self, params)[:-1], params, batch, None)
-        return head.project(*self.head_inputs(params, x))
+        carry = run_plainly(bind(self, params)[:-1], params, batch, None)
+        return head.project(*self.head_inputs(params, self._stream(carry)))
 
     def embed(self, params: PyTree, ids: jax.Array, positions: jax.Array, key: Key) -> jax.Array:
         return apply(Embedding(self), params["embed"], key, ids, positions)
@@ -156,14 +183,22 @@ class Decoder(Chain, abc.ABC):
         table = params["embed"]["tokens"] if self.tied else params["lm_head"]
         return apply(self.norm(), params["final_norm"], None, x), table
 
-    def _embed_segment(self, params: PyTree, _: None, batch: Batch, key: Key) -> jax.Array:
-        return self.embed(params, batch["input_ids"], tokens.context_of(batch).positions, key)
+    def _stream(self, carry: PyTree) -> jax.Array:
+        return carry[0] if self.layers_differ else carry
 
-    def _block_segment(self, params: PyTree, x: jax.Array, batch: Batch, key: Key) -> jax.Array:
-        return apply(Block(self), params["blocks"], key, x, tokens.context_of(batch))[0]
+    def _embed_segment(self, params: PyTree, _: None, batch: Batch, key: Key) -> PyTree:
+        x = self.embed(params, batch["input_ids"], tokens.context_of(batch).positions, key)
+        return (x, jnp.int32(0)) if self.layers_differ else x
 
-    def _loss_segment(self, params: PyTree, x: jax.Array, batch: Batch, _: Key) -> Mean:
-        return head.next_token_loss(*self.head_inputs(params, x), tokens.targets_of(batch))
+    def _block_segment(self, params: PyTree, carry: PyTree, batch: Batch, key: Key) -> PyTree:
+        x, layer = carry if self.layers_differ else (carry, 0)
+        context = tokens.context_of(batch)._replace(layer=layer)
+        x, _ = apply(Block(self), params["blocks"], key, x, context)
+        return (x, layer + 1) if self.layers_differ else x
+
+    def _loss_segment(self, params: PyTree, carry: PyTree, batch: Batch, _: Key) -> Mean:
+        x, table = self.head_inputs(params, self._stream(carry))
+        return head.next_token_loss(x, table, tokens.targets_of(batch))
 
 
 class Embedding(nn.Module):
@@ -189,9 +224,9 @@ class Block(nn.Module):
         model = self.model
         attention, feed_forward = model.sublayers()
         y, cache = attention(model.norm("attn_norm")(x), context, cache)
-        x += layers.dropout(self, y, model.residual_dropout)
-        y = feed_forward(model.norm("mlp_norm")(x))
-        return x + layers.dropout(self, y, model.residual_dropout), cache
+        attended = x + layers.dropout(self, y, model.residual_dropout)
+        y = feed_forward(model.norm("mlp_norm")(x if model.is_parallel else attended))
+        return attended + layers.dropout(self, y, model.residual_dropout), cache
 
 
 def apply(module: nn.Module, params: PyTree, key: Key, *args: Any) -> Any:

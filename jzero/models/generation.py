@@ -56,13 +56,15 @@ def _generate(
     def read(caches: Cache, ids: jax.Array) -> tuple[Cache, jax.Array]:
         """Adds `ids` to the caches, and chooses the token after them."""
         positions = caches.start[0] + jnp.arange(ids.shape[1])[None]
-        context = Context(positions, jnp.arange(length) <= positions[:, :, None])
+        visible = jnp.arange(length) <= positions[:, :, None]
 
-        def layer(x: jax.Array, own: tuple[PyTree, Cache]) -> tuple[jax.Array, Cache]:
-            return decoder.apply(decoder.Block(model), own[0], None, x, context, own[1])
+        def layer(x: jax.Array, own: tuple[PyTree, Cache, jax.Array]) -> tuple[jax.Array, Cache]:
+            weights, cache, index = own
+            context = Context(positions, visible, index)
+            return decoder.apply(decoder.Block(model), weights, None, x, context, cache)
 
         x = model.embed(params, ids, positions, None)
-        x, caches = lax.scan(layer, x, (params["blocks"], caches))
+        x, caches = lax.scan(layer, x, (params["blocks"], caches, jnp.arange(model.layers)))
         logits = project(*model.head_inputs(params, x[:, -1]))
         if temperature == 0:
             return caches, logits.argmax(-1)

@@ -1,13 +1,14 @@
 """GPT-2: learned positions, layer norm, and a GELU feed-forward."""
 
 import dataclasses
+import functools
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from jzero.models.decoder import Decoder
-from jzero.models.layers import Cache, Dense, attend
+from jzero.models.layers import Cache, attend
 from jzero.models.tokens import Context
 
 
@@ -15,6 +16,7 @@ from jzero.models.tokens import Context
 class GPT2(Decoder):
     tied: bool = True
     hidden: int | None = None  # of the feed-forward; by default 4 x width
+    exact_gelu: bool = False  # rather than its approximation by tanh
 
     learns_positions = True
     centred_norm = True
@@ -40,10 +42,11 @@ class Attention(nn.Module):
     ) -> tuple[jax.Array, Cache | None]:
         model = self.model
         # The columns go head by head, so that a split along them keeps each head together.
-        qkv = Dense(3 * model.width, name="qkv")(x).reshape(*x.shape[:2], model.heads, 3, -1)
+        qkv = model.dense("qkv", 3 * model.width)(x).reshape(*x.shape[:2], model.heads, 3, -1)
         q, k, v = jnp.unstack(qkv, axis=3)
+        q, k = (model.with_positions(y, context.positions) for y in (q, k))
         x, cache = attend(self, (q, k, v), context.visible, cache, model.attention_dropout)
-        return Dense(model.width, model.residual_std, name="out")(x), cache
+        return model.dense("out", model.width)(x), cache
 
 
 class FeedForward(nn.Module):
@@ -52,10 +55,11 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         model = self.model
-        x = Dense(model.hidden or 4 * model.width, name="up")(x)
-        return Dense(model.width, model.residual_std, activation=_gelu, name="down")(x)
+        x = model.dense("up", model.hidden or 4 * model.width)(x)
+        gelu = functools.partial(_gelu, exact=model.exact_gelu)
+        return model.dense("down", model.width, activation=gelu)(x)
 
 
-def _gelu(x: jax.Array) -> jax.Array:
+def _gelu(x: jax.Array, exact: bool) -> jax.Array:
     # Its cube overflows fp16 from an input of 41.
-    return jax.nn.gelu(x.astype(jnp.float32)).astype(x.dtype)
+    return jax.nn.gelu(x.astype(jnp.float32), approximate=not exact).astype(x.dtype)

@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from jzero.config.model import Lora
 from jzero.errors import InputError
 from jzero.models.decoder import Decoder
 from jzero.models.gpt2 import GPT2
-from jzero.models.llama import Llama, RopeScaling
+from jzero.models.llama import Llama
+from jzero.models.neox import GPTNeoX
+from jzero.models.rotary import RopeScaling
 
 Json = Mapping[str, Any]
+_LORA = "jzero_lora"  # in a checkpoint's description only; an export has the weights merged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,16 +26,27 @@ class Format:
     fields: Mapping[str, tuple[str, Any]]  # our field -> its key and default there
     fixed: Mapping[str, tuple[Any, ...]]  # options that we have only these values of
     names: Mapping[str, str]  # our module -> its name there, with {} for the layer
-    # (model, our path, tensor, whether it is on its way in) -> the tensor for the other side
-    rearrange: Callable[[Any, str, np.ndarray, bool], np.ndarray]
-    read_more: Callable[[Json], dict[str, Any]] = lambda config: {}
-    write_more: Callable[[Any], dict[str, Any]] = lambda model: {}
+    read_more: Callable[[Json], dict[str, Any]]
+    write_more: Callable[[Any], dict[str, Any]]
+    head: str = "lm_head"
+    outputs_first: bool = True  # the axes of a matrix there, as in torch.nn.Linear
+    # (model, our path, tensor, whether it is on its way in) -> its outputs in the other's order
+    columns: Callable[[Any, str, np.ndarray, bool], np.ndarray] = lambda _, __, tensor, ___: tensor
 
     def tensor_name(self, path: str) -> str:
         if path == "lm_head":
-            return "lm_head.weight"
+            return f"{self.head}.weight"
         module, _, leaf = (path, "", "") if path in self.names else path.rpartition("/")
         return f"{self.prefix}{self.names[module]}.{'bias' if leaf == 'bias' else 'weight'}"
+
+    def name_in_block(self, module: str) -> str:
+        return self.names[f"blocks/{module}"].partition("{}.")[2]
+
+    def rearrange(self, model: Decoder, path: str, tensor: np.ndarray, loading: bool) -> np.ndarray:
+        """The tensor for the other side."""
+        if self.outputs_first:
+            return tensor.T if path.endswith("kernel") else tensor
+        return self.columns(model, path, tensor, loading)
 
 
 def _gpt2_columns(model: GPT2, path: str, tensor: np.ndarray, loading: bool) -> np.ndarray:
@@ -42,14 +57,19 @@ def _gpt2_columns(model: GPT2, path: str, tensor: np.ndarray, loading: bool) -> 
     return tensor.reshape(*tensor.shape[:-1], *groups, -1).swapaxes(-2, -3).reshape(tensor.shape)
 
 
+_GELUS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")  # all but the first are by tanh
 _ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
-def _read_rope(config: Json) -> dict[str, Any]:
+def _rope_block(config: Json, kinds: tuple[str, ...]) -> tuple[str, Json]:
     rope: Any = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "llama3"):
-        raise InputError(f"jzero has the rope types default and llama3, but not {kind!r}.")
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in kinds:
+        raise InputError(f"jzero has the rope types {' and '.join(kinds)}, but not {kind!r}.")
+    return kind, rope
+
+
+def _read_rope(config: Json) -> dict[str, Any]:
+    kind, rope = _rope_block(config, ("default", "llama3"))
     return {
         "rope_theta": float(rope.get("rope_theta", config.get("rope_theta", 10000.0))),
         "rope_scaling": RopeScaling(*(rope[k] for k in _ROPE_KEYS)) if kind == "llama3" else None,
@@ -63,6 +83,111 @@ def _write_rope(model: Llama) -> dict[str, Any]:
         values = dataclasses.astuple(model.rope_scaling)
         scaling = {"rope_type": "llama3", **dict(zip(_ROPE_KEYS, values, strict=True))}
     return {"rope_theta": model.rope_theta, "rope_scaling": scaling}
+
+
+def _read_llama(config: Json) -> dict[str, Any]:
+    has_bias = bool(config.get("attention_bias"))
+    return _read_rope(config) | {"qkv_bias": has_bias, "out_bias": has_bias}
+
+
+def _write_llama(model: Llama) -> dict[str, Any]:
+    return _write_rope(model) | {"attention_bias": model.out_bias}
+
+
+def _read_qwen_window(config: Json) -> dict[str, Any]:
+    layers = range(config.get("num_hidden_layers", 32))
+    window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+    if kinds := config.get("layer_types"):
+        if other := set(kinds) - {"full_attention", "sliding_attention"}:
+            raise InputError(f"jzero has full and sliding attention, but not {other.pop()!r}.")
+        full = tuple(layer for layer in layers if kinds[layer] == "full_attention")
+    else:
+        full = tuple(layers[: config.get("max_window_layers", 28)])
+    is_off = window is None or len(full) == len(layers)
+    return {} if is_off else {"sliding_window": window, "full_layers": full}
+
+
+def _write_qwen_window(model: Llama) -> dict[str, Any]:
+    layers = range(model.layers)
+    slides = [model.sliding_window is not None and n not in model.full_layers for n in layers]
+    return {
+        "use_sliding_window": any(slides),
+        "sliding_window": model.sliding_window,
+        "max_window_layers": slides.count(False),
+        "layer_types": ["sliding_attention" if flag else "full_attention" for flag in slides],
+    }
+
+
+def _read_neox(config: Json) -> dict[str, Any]:
+    _, rope = _rope_block(config, ("default",))
+    return {
+        "rope_theta": float(rope.get("rope_theta", config.get("rotary_emb_base", 10000.0))),
+        "rotary_share": rope.get("partial_rotary_factor", config.get("rotary_pct", 0.25)),
+        "exact_gelu": config.get("hidden_act", "gelu") == "gelu",
+        "embed_dropout": config.get("hidden_dropout", 0.0),
+    }
+
+
+def _write_neox(model: GPTNeoX) -> dict[str, Any]:
+    return {
+        "rotary_emb_base": model.rope_theta,
+        "rotary_pct": model.rotary_share,
+        "hidden_act": _GELUS[not model.exact_gelu],
+        "intermediate_size": model.hidden or 4 * model.width,
+    }
+
+
+def _sizes(vocab_size: int, max_length: int, hidden: int) -> dict[str, tuple[str, Any]]:
+    return {
+        "vocab_size": ("vocab_size", vocab_size),
+        "max_length": ("max_position_embeddings", max_length),
+        "width": ("hidden_size", 4096),
+        "layers": ("num_hidden_layers", 32),
+        "heads": ("num_attention_heads", 32),
+        "hidden": ("intermediate_size", hidden),
+        "tied": ("tie_word_embeddings", False),
+        "attention_dropout": ("attention_dropout", 0.0),
+    }
+
+
+def _like_llama(
+    architecture: str,
+    sizes: dict[str, tuple[str, Any]],
+    read_more: Callable[[Json], dict[str, Any]],
+    write_more: Callable[[Llama], dict[str, Any]],
+    kv_heads: int | None = None,
+    head_size: int | None = None,
+) -> Format:
+    attention = {name: f"{name}_proj" for name in "qkv"} | {"out": "o_proj"}
+    attention |= {"q_norm": "q_norm", "k_norm": "k_norm"}
+
+    def spelt_out(model: Llama) -> dict[str, int]:
+        """Left out, these would take a default that suits one size only."""
+        found = {"num_key_value_heads": model.kv_shape[0]} if kv_heads else {}
+        return found | ({"head_dim": model.kv_shape[1]} if head_size else {})
+
+    return Format(
+        model=Llama,
+        architecture=architecture,
+        prefix="model.",
+        fields={
+            **sizes,
+            "kv_heads": ("num_key_value_heads", kv_heads),
+            "head_size": ("head_dim", head_size),
+            "norm_eps": ("rms_norm_eps", 1e-6),
+        },
+        fixed={"hidden_act": ("silu",), "mlp_bias": (False,)},
+        names={
+            "embed/tokens": "embed_tokens",
+            "blocks/attn_norm": "layers.{}.input_layernorm",
+            **{f"blocks/attn/{k}": f"layers.{{}}.self_attn.{v}" for k, v in attention.items()},
+            "blocks/mlp_norm": "layers.{}.post_attention_layernorm",
+            **{f"blocks/mlp/{k}": f"layers.{{}}.mlp.{k}_proj" for k in ("gate", "up", "down")},
+            "final_norm": "norm",
+        },
+        read_more=read_more,
+        write_more=lambda model: write_more(model) | spelt_out(model),
+    )
 
 
 FORMATS = {
@@ -84,7 +209,7 @@ FORMATS = {
             "residual_dropout": ("resid_pdrop", 0.1),
         },
         fixed={
-            "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+            "activation_function": _GELUS,
             "scale_attn_weights": (True,),
             "scale_attn_by_inverse_layer_idx": (False,),
             "add_cross_attention": (False,),
@@ -100,83 +225,131 @@ FORMATS = {
             "blocks/mlp/down": "h.{}.mlp.c_proj",
             "final_norm": "ln_f",
         },
-        rearrange=_gpt2_columns,
+        read_more=lambda config: {"exact_gelu": config.get("activation_function") == "gelu"},
+        write_more=lambda model: {"activation_function": _GELUS[not model.exact_gelu]},
+        outputs_first=False,
+        columns=_gpt2_columns,
     ),
-    "llama": Format(
-        model=Llama,
-        architecture="LlamaForCausalLM",
-        prefix="model.",
+    "gpt_neox": Format(
+        model=GPTNeoX,
+        architecture="GPTNeoXForCausalLM",
+        prefix="gpt_neox.",
+        head="embed_out",
         fields={
-            "vocab_size": ("vocab_size", 32000),
-            "max_length": ("max_position_embeddings", 2048),
-            "width": ("hidden_size", 4096),
-            "layers": ("num_hidden_layers", 32),
-            "heads": ("num_attention_heads", 32),
-            "kv_heads": ("num_key_value_heads", None),
-            "head_size": ("head_dim", None),
-            "hidden": ("intermediate_size", 11008),
-            "tied": ("tie_word_embeddings", False),
-            "norm_eps": ("rms_norm_eps", 1e-6),
-            "attention_dropout": ("attention_dropout", 0.0),
+            **_sizes(50432, 2048, 24576),
+            "width": ("hidden_size", 6144),
+            "layers": ("num_hidden_layers", 44),
+            "heads": ("num_attention_heads", 64),
+            "norm_eps": ("layer_norm_eps", 1e-5),
+            "residual_dropout": ("hidden_dropout", 0.0),
+            "parallel_residual": ("use_parallel_residual", True),
         },
-        fixed={"hidden_act": ("silu",), "attention_bias": (False,), "mlp_bias": (False,)},
+        fixed={"hidden_act": _GELUS, "attention_bias": (True,)},
         names={
-            "embed/tokens": "embed_tokens",
+            "embed/tokens": "embed_in",
             "blocks/attn_norm": "layers.{}.input_layernorm",
-            "blocks/attn/q": "layers.{}.self_attn.q_proj",
-            "blocks/attn/k": "layers.{}.self_attn.k_proj",
-            "blocks/attn/v": "layers.{}.self_attn.v_proj",
-            "blocks/attn/out": "layers.{}.self_attn.o_proj",
+            "blocks/attn/qkv": "layers.{}.attention.query_key_value",
+            "blocks/attn/out": "layers.{}.attention.dense",
             "blocks/mlp_norm": "layers.{}.post_attention_layernorm",
-            "blocks/mlp/gate": "layers.{}.mlp.gate_proj",
-            "blocks/mlp/up": "layers.{}.mlp.up_proj",
-            "blocks/mlp/down": "layers.{}.mlp.down_proj",
-            "final_norm": "norm",
+            "blocks/mlp/up": "layers.{}.mlp.dense_h_to_4h",
+            "blocks/mlp/down": "layers.{}.mlp.dense_4h_to_h",
+            "final_norm": "final_layer_norm",
         },
-        rearrange=lambda model, path, tensor, loading: (
-            tensor.T if path.endswith("kernel") else tensor
-        ),
-        read_more=_read_rope,
-        write_more=_write_rope,
+        read_more=_read_neox,
+        write_more=_write_neox,
+    ),
+    "llama": _like_llama("LlamaForCausalLM", _sizes(32000, 2048, 11008), _read_llama, _write_llama),
+    "mistral": _like_llama(
+        "MistralForCausalLM",
+        _sizes(32000, 131072, 14336) | {"sliding_window": ("sliding_window", 4096)},
+        _read_rope,
+        lambda model: _write_rope(model) | {"sliding_window": model.sliding_window},
+        kv_heads=8,
+    ),
+    "qwen2": _like_llama(
+        "Qwen2ForCausalLM",
+        _sizes(151936, 32768, 22016),
+        lambda config: _read_rope(config) | _read_qwen_window(config) | {"qkv_bias": True},
+        lambda model: _write_rope(model) | _write_qwen_window(model),
+        kv_heads=32,
+    ),
+    "qwen3": _like_llama(
+        "Qwen3ForCausalLM",
+        _sizes(151936, 32768, 22016),
+        lambda config: _read_llama(config) | _read_qwen_window(config) | {"qk_norm": True},
+        lambda model: _write_llama(model) | _write_qwen_window(model),
+        kv_heads=32,
+        head_size=128,
     ),
 }
+_OPTIONS = ("qkv_bias", "out_bias", "qk_norm", "sliding_window", "full_layers")
 
 
 def format_of(model: Decoder) -> tuple[str, Format]:
-    for model_type, form in FORMATS.items():
-        if isinstance(model, form.model):
-            return model_type, form
-    raise InputError(f"Only GPT2 and Llama have a Hugging Face format, not {type(model).__name__}.")
+    """The format that the model came in, or else the first that has its options."""
+    family = next((kind for kind in (GPTNeoX, GPT2, Llama) if isinstance(model, kind)), None)
+    if family is None:
+        raise InputError(
+            f"Only the built-in models have a Hugging Face format, not {type(model).__name__}."
+        )
+    for model_type in sorted(FORMATS, key=lambda name: name != model.hf_extras.get("model_type")):
+        form = FORMATS[model_type]
+        if form.model is family:
+            back = _read_fields(form, _write_fields(form, model))
+            if all(getattr(back, name, None) == getattr(model, name, None) for name in _OPTIONS):
+                return model_type, form
+    options = ", ".join(f"{name}={getattr(model, name)}" for name in _OPTIONS)
+    raise InputError(
+        f"None of Hugging Face's Llama, Mistral, Qwen2 and Qwen3 has {options} together. "
+        "Use the options of one of them."
+    )
 
 
 def read_config(config: Json) -> Decoder:
     model_type = config.get("model_type")
     if model_type not in FORMATS:
         raise InputError(
-            f"The model_type is {model_type!r}, but jzero has only {' and '.join(FORMATS)} built "
+            f"The model_type is {model_type!r}, but jzero has only {', '.join(FORMATS)} built "
             "in. Train other architectures as a loss function or a Chain."
+        )
+    if config.get("quantization_config"):
+        raise InputError(
+            "The config has a quantization_config, but jzero reads only 16- and 32-bit weights. "
+            "Use the model that this one was made from."
         )
     form = FORMATS[model_type]
     for key, supported in form.fixed.items():
         if config.get(key, supported[0]) not in supported:
             raise InputError(
                 f"The config has {key}={config[key]!r}, but jzero's {model_type} has only "
-                f"{supported[0]!r}. Train this model as a loss function or a Chain."
+                f"{', '.join(map(repr, supported))}. Train it as a loss function or a Chain."
             )
-    fields = {name: config.get(key, default) for name, (key, default) in form.fields.items()}
-    extras = {key: value for key, value in config.items() if key.endswith("_token_id")}
-    return form.model(**fields, **form.read_more(config), hf_extras=extras)
+    extras = {k: v for k, v in config.items() if k.endswith("_token_id") or k == "model_type"}
+    lora = Lora(**config[_LORA]) if _LORA in config else None
+    return dataclasses.replace(_read_fields(form, config), lora=lora, hf_extras=extras)
 
 
 def write_config(model: Decoder) -> dict[str, Any]:
     model_type, form = format_of(model)
-    fields = {key: getattr(model, name) for name, (key, _) in form.fields.items()}
     return {
-        "model_type": model_type,
-        "architectures": [form.architecture],
         "bos_token_id": None,
         "eos_token_id": None,
         **model.hf_extras,
+        "model_type": model_type,
+        "architectures": [form.architecture],
+        **_write_fields(form, model),
+        **({} if model.lora is None else {_LORA: dataclasses.asdict(model.lora)}),
+    }
+
+
+def _read_fields(form: Format, config: Json) -> Decoder:
+    fields = {name: config.get(key, default) for name, (key, default) in form.fields.items()}
+    return form.model(**fields, **form.read_more(config))
+
+
+def _write_fields(form: Format, model: Decoder) -> dict[str, Any]:
+    fields = {key: getattr(model, name) for name, (key, _) in form.fields.items()}
+    return {
         **{key: values[0] for key, values in form.fixed.items()},
         **{key: value for key, value in fields.items() if value is not None},
         **form.write_more(model),

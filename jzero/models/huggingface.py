@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,18 @@ import numpy as np
 import safetensors.numpy
 
 from jzero.errors import InputError, warn
-from jzero.models import hf_formats, hub
+from jzero.models import hf_formats, hub, lora
 from jzero.models.decoder import Decoder
 from jzero.paths import PyTree, is_under, leaf_paths
 from jzero.text import expanded, read_text
 
 _WEIGHTS = "model.safetensors"
+_MODEL, _ADAPTER = ("config.json", _WEIGHTS), ("adapter_config.json", "adapter_model.safetensors")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_BESIDE_TOKENIZER = (_TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja")
 # Constants that older releases of transformers saved, and the second copy of a tied head.
-_REDUNDANT = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq", "lm_head.weight")
+_REDUNDANT = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_freq")
+_HEADS = ("lm_head.weight", "embed_out.weight")
 
 
 def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decoder, PyTree]:
@@ -28,6 +32,11 @@ def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decode
     The weights are NumPy arrays on the host, read a tensor at a time. `dtype=jnp.bfloat16` halves
     their memory.
     """
+    if hub.find(source, "config.json") is None and hub.find(source, _ADAPTER[0]):
+        raise InputError(
+            f"{source} is a PEFT adapter, not a whole model. Export it merged, without --adapter, "
+            "or call merge_and_unload in peft."
+        )
     config_path = hub.require(source, "config.json")
     try:
         model = hf_formats.read_config(hub.read_json(config_path))
@@ -39,6 +48,8 @@ def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decode
 
         def fill(target: np.ndarray, path: str, name: str) -> None:
             read = unread.pop(name, None) or unread.pop(name.removeprefix(form.prefix), None)
+            if name in _HEADS:  # transformers has called GPT-NeoX's head by both names
+                read = read or unread.pop(_HEADS[0], None)
             if read is None:
                 raise InputError(f"{source} has no tensor {name}. Its config.json needs one.")
             tensor, expected = read(), form.rearrange(model, path, target, False).shape
@@ -52,7 +63,7 @@ def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decode
         params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, dtype), shapes)
         for path, name, target in _tensors(form, params):
             fill(target, path, name)
-    if unused := [name for name in unread if not name.endswith(_REDUNDANT)]:
+    if unused := [name for name in unread if not name.endswith(_REDUNDANT + _HEADS)]:
         warn(f"The model does not use {len(unused)} tensors of {source}, such as {unused[0]}.")
     return model, params
 
@@ -60,36 +71,86 @@ def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decode
 def save_pretrained(
     folder: hub.Source, model: Decoder, params: PyTree, tokenizer: hub.Source | None = None
 ) -> None:
-    """Writes config.json and model.safetensors, which `transformers` loads.
+    """Writes config.json and model.safetensors, which `transformers` loads. LoRA is merged in.
 
     `tokenizer` is a folder or a hub name, whose tokenizer is written too.
     """
     _, form = hf_formats.format_of(model)
-    text = None if tokenizer is None else read_text(hub.require(tokenizer, "tokenizer.json"))
+    model, params = lora.merged(model, params)
+    files = {}
+    if tokenizer is not None:
+        paths = {name: hub.find(tokenizer, name) for name in _BESIDE_TOKENIZER}
+        paths["tokenizer.json"] = hub.require(tokenizer, "tokenizer.json")
+        files = {name: read_text(path) for name, path in paths.items() if path}
     tensors = {
-        name: np.ascontiguousarray(form.rearrange(model, path, tensor, False))
+        name: form.rearrange(model, path, tensor, False)
         for path, name, tensor in _tensors(form, params)
     }
+    _write(folder, _MODEL, hf_formats.write_config(model), tensors)
+    if files:
+        write_tokenizer(expanded(folder), model, files)
+
+
+def save_adapter(
+    folder: hub.Source, model: Decoder, params: PyTree, base: str | None = None
+) -> None:
+    """Writes the LoRA weights alone, as `peft` loads them. `base` names the pretrained model."""
+    if model.lora is None:
+        raise InputError("The model has no LoRA weights, so there is no adapter. Export it whole.")
+    _, form = hf_formats.format_of(model)
+    flat, tensors = lora.by_path(params), {}
+    for module in model.lora.targets:
+        path = f"blocks/{module}"
+        pairs = zip(*(np.asarray(flat[f"{path}/lora_{part}"]) for part in "ab"), strict=True)
+        for layer, (a, b) in enumerate(pairs):
+            name = f"base_model.model.{form.prefix}{form.names[path].format(layer)}"
+            tensors[f"{name}.lora_A.weight"] = a.T
+            tensors[f"{name}.lora_B.weight"] = form.columns(model, f"{path}/", b, False).T
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": model.lora.rank,
+        "lora_alpha": model.lora.alpha or model.lora.rank,
+        "lora_dropout": 0.0,
+        "target_modules": [form.name_in_block(module) for module in model.lora.targets],
+        "fan_in_fan_out": not form.outputs_first,
+        "bias": "none",
+    }
+    _write(folder, _ADAPTER, config, tensors)
+
+
+def _write(
+    folder: hub.Source, names: tuple[str, str], config: dict[str, Any], tensors: dict[str, Any]
+) -> None:
     folder = expanded(folder)
+    other = (_ADAPTER if names == _MODEL else _MODEL)[0]
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     with _writing_to(folder):
+        if (folder / other).exists():
+            raise InputError(
+                f"{folder} holds {other}. transformers adds an adapter to the model beside it, "
+                "which would apply the change twice. Choose another folder."
+            )
         folder.mkdir(parents=True, exist_ok=True)
-        safetensors.numpy.save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
-        _write_json(folder / "config.json", hf_formats.write_config(model))
-    if text is not None:
-        write_tokenizer(folder, model, text)
+        safetensors.numpy.save_file(tensors, folder / names[1], metadata={"format": "pt"})
+        _write_json(folder / names[0], config)
 
 
-def write_tokenizer(folder: Path, model: Decoder, text: str) -> None:
-    """Writes `text` as tokenizer.json, and the file that makes `AutoTokenizer` take it as it is."""
-    special = {token["id"]: token["content"] for token in json.loads(text).get("added_tokens", [])}
+def write_tokenizer(folder: Path, model: Decoder, files: Mapping[str, str]) -> None:
+    """Writes `files`, and adds to the tokenizer's config what `AutoTokenizer` would miss."""
+    added = json.loads(files["tokenizer.json"]).get("added_tokens", [])
+    special = {token["id"]: token["content"] for token in added}
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": model.max_length}
     for role in ("bos_token", "eos_token", "pad_token"):
         ids = model.hf_extras.get(f"{role}_id")
         if (first := ids[0] if isinstance(ids, list) and ids else ids) in list(special):
             config[role] = special[first]
     with _writing_to(folder):
-        (folder / "tokenizer.json").write_text(text, encoding="utf-8")
-        _write_json(folder / "tokenizer_config.json", config)
+        for name, text in files.items():
+            (folder / Path(name).name).write_text(text, encoding="utf-8")
+        own = hub.read_json(folder / _TOKENIZER_CONFIG) if _TOKENIZER_CONFIG in files else {}
+        _write_json(folder / _TOKENIZER_CONFIG, config | own)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

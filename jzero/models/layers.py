@@ -1,4 +1,4 @@
-"""The pieces that GPT-2 and Llama share.
+"""The pieces that the built-in models share.
 
 Matmuls run in the type of their weights. Norms and softmax are computed in fp32.
 """
@@ -10,6 +10,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jzero.config.model import Lora
 
 
 def _cheap(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -24,17 +26,29 @@ class Dense(nn.Module):
     std: float = 0.02
     use_bias: bool = True
     activation: Callable[..., jax.Array] | None = None
+    lora: Lora | None = None  # applies if its targets have this module's path
 
     @nn.compact
     def __call__(self, *inputs: jax.Array) -> jax.Array:
-        shape = (inputs[0].shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.normal(self.std), shape)
+        width, lora = inputs[0].shape[-1], self.lora
+        kernel = self.param("kernel", nn.initializers.normal(self.std), (width, self.features))
+        factors: tuple[jax.Array, ...] = ()
+        if lora is not None and "/".join(self.path) in lora.targets:
+            uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # as PEFT's
+            factors = (
+                self.param("lora_a", uniform, (width, lora.rank)),
+                self.param("lora_b", nn.initializers.zeros, (lora.rank, self.features)),
+            )
 
-        def product(kernel: jax.Array, *inputs: jax.Array) -> jax.Array:
+        def product(kernel: jax.Array, factors: tuple, *inputs: jax.Array) -> jax.Array:
             x = self.activation(*inputs) if self.activation else inputs[0]
-            return x.astype(kernel.dtype) @ kernel
+            y = x.astype(kernel.dtype) @ kernel
+            if lora is not None and factors:
+                a, b = factors
+                y += (lora.scale * (x.astype(a.dtype) @ a)) @ b
+            return y
 
-        y = (_cheap(product) if self.activation else product)(kernel, *inputs)
+        y = (_cheap(product) if self.activation else product)(kernel, factors, *inputs)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return y.astype(inputs[0].dtype)
@@ -95,9 +109,16 @@ def attend(
     visible: jax.Array,
     cache: Cache | None,
     dropout_rate: float,
+    window: jax.Array | int | None = None,
 ) -> tuple[jax.Array, Cache | None]:
-    """Grouped-query attention. [rows, length, heads, head size] -> [rows, length, all heads]."""
+    """Grouped-query attention. [rows, length, heads, head size] -> [rows, length, all heads].
+
+    A token sees at most the last `window` tokens, itself among them.
+    """
     q, k, v = qkv
+    if window is not None:
+        queries = (0 if cache is None else cache.start) + jnp.arange(q.shape[1])
+        visible &= queries[:, None] - jnp.arange(visible.shape[2]) < window
     if cache is not None:
         cache = cache.add(k, v)
         k, v = cache.keys, cache.values

@@ -1,4 +1,7 @@
-"""Llama: rotary positions, RMS norm, grouped-query attention and a gated feed-forward."""
+"""Llama: rotary positions, RMS norm, grouped-query attention and a gated feed-forward.
+
+Its options make it Mistral, Qwen2 and Qwen3.
+"""
 
 import dataclasses
 import functools
@@ -6,25 +9,13 @@ import functools
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jzero.errors import ConfigError
-from jzero.models import layers
+from jzero.models import rotary
 from jzero.models.decoder import Decoder
 from jzero.models.layers import Cache, attend
+from jzero.models.rotary import RopeScaling
 from jzero.models.tokens import Context
-
-Dense = functools.partial(layers.Dense, use_bias=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3's longer context: slow rotations slow down by `factor`, and fast ones stay."""
-
-    factor: float = 8.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_length: int = 8192
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,6 +26,11 @@ class Llama(Decoder):
     tied: bool = False
     rope_theta: float = 10000.0
     rope_scaling: RopeScaling | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False  # of attention's last matmul
+    qk_norm: bool = False  # RMS norm of each head's queries and keys
+    sliding_window: int | None = None  # how many tokens each sees, itself among them
+    full_layers: tuple[int, ...] = ()  # those that see all tokens in spite of the window
 
     learns_positions = False
     centred_norm = False
@@ -46,6 +42,12 @@ class Llama(Decoder):
             raise ConfigError(
                 f"The model's {self.heads} heads do not split into groups for its {kv_heads} "
                 f"key heads. Use a multiple of {kv_heads}."
+            )
+        object.__setattr__(self, "full_layers", tuple(sorted(set(self.full_layers))))
+        if set(self.full_layers) - set(range(self.layers if self.sliding_window else 0)):
+            raise ConfigError(
+                f"The model's full_layers is {self.full_layers}. It needs a sliding_window, and "
+                f"layers from 0 to {self.layers - 1}."
             )
         if head_size % 2:
             raise ConfigError(
@@ -60,23 +62,19 @@ class Llama(Decoder):
     def sublayers(self) -> tuple[nn.Module, nn.Module]:
         return Attention(self, name="attn"), FeedForward(self, name="mlp")
 
-    def frequencies(self) -> np.ndarray:
-        """Radians per position, for each pair of a head's features."""
-        size = self.kv_shape[1]
-        frequencies = self.rope_theta ** -(np.arange(0, size, 2) / size)
-        if (scaling := self.rope_scaling) is not None:
-            turns = scaling.original_length * frequencies / (2 * np.pi)
-            band = (scaling.low_freq_factor, scaling.high_freq_factor)
-            frequencies *= np.interp(turns, band, (1 / scaling.factor, 1))
-        return frequencies.astype(np.float32)
+    @property
+    def layers_differ(self) -> bool:
+        return bool(self.full_layers)
 
+    def with_positions(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        rates = rotary.frequencies(self.kv_shape[1], self.rope_theta, self.rope_scaling)
+        return rotary.rotate(x, positions, rates)
 
-def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """Pairs feature i with feature i + size / 2, as Hugging Face's weights expect."""
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+    def window(self, layer: jax.Array | int) -> jax.Array | int | None:
+        if self.sliding_window is None or not self.full_layers:
+            return self.sliding_window
+        is_full = (jnp.array(self.full_layers) == layer).any()
+        return jnp.where(is_full, jnp.iinfo(jnp.int32).max, self.sliding_window)
 
 
 class Attention(nn.Module):
@@ -88,14 +86,17 @@ class Attention(nn.Module):
     ) -> tuple[jax.Array, Cache | None]:
         model = self.model
         kv_heads, size = model.kv_shape
+        dense = functools.partial(model.dense, use_bias=model.qkv_bias)
         q, k, v = (
-            Dense(heads * size, name=name)(x).reshape(*x.shape[:2], heads, size)
+            dense(name, heads * size)(x).reshape(*x.shape[:2], heads, size)
             for name, heads in (("q", model.heads), ("k", kv_heads), ("v", kv_heads))
         )
-        angles = context.positions[:, :, None, None].astype(jnp.float32) * model.frequencies()
-        qkv = rotate(q, angles), rotate(k, angles), v
-        x, cache = attend(self, qkv, context.visible, cache, model.attention_dropout)
-        return Dense(model.width, model.residual_std, name="out")(x), cache
+        if model.qk_norm:
+            q, k = model.norm("q_norm")(q), model.norm("k_norm")(k)
+        q, k = (model.with_positions(y, context.positions) for y in (q, k))
+        window = model.window(context.layer)
+        x, cache = attend(self, (q, k, v), context.visible, cache, model.attention_dropout, window)
+        return model.dense("out", model.width, use_bias=model.out_bias)(x), cache
 
 
 class FeedForward(nn.Module):
@@ -104,8 +105,9 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         model = self.model
-        gate, up = Dense(model.hidden, name="gate")(x), Dense(model.hidden, name="up")(x)
-        return Dense(model.width, model.residual_std, activation=_gated, name="down")(gate, up)
+        dense = functools.partial(model.dense, use_bias=False)
+        gate, up = dense("gate", model.hidden)(x), dense("up", model.hidden)(x)
+        return dense("down", model.width, activation=_gated)(gate, up)
 
 
 def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:

@@ -6,7 +6,9 @@ from typing import Any
 from jzero.errors import ConfigError, suggest
 from jzero.models.decoder import Decoder
 from jzero.models.gpt2 import GPT2
-from jzero.models.llama import Llama, RopeScaling
+from jzero.models.llama import Llama
+from jzero.models.neox import GPTNeoX
+from jzero.models.rotary import RopeScaling
 
 
 def _gpt2(layers: int, width: int, heads: int) -> GPT2:
@@ -42,6 +44,7 @@ SIZES: dict[str, Decoder] = {
     "gpt2-355m": _gpt2(24, 1024, 16),
     "gpt2-774m": _gpt2(36, 1280, 20),
     "gpt2-1.5b": _gpt2(48, 1600, 25),
+    "neox-tiny": GPTNeoX(vocab_size=256, max_length=128, layers=2, width=64, heads=4),
     "llama-tiny": dataclasses.replace(_llama2(2, 64, 4, 2, 176), vocab_size=256, max_length=128),
     "llama2-7b": _llama2(32, 4096, 32, None, 11008),
     "llama2-13b": _llama2(40, 5120, 40, None, 13824),

@@ -21,6 +21,7 @@ class Context(NamedTuple):
 
     positions: jax.Array  # i32[rows, queries]
     visible: jax.Array  # bool[rows, queries, keys]
+    layer: jax.Array | int = 0  # for a model whose layers differ
 
 
 def context_of(batch: Batch) -> Context:

@@ -1,8 +1,10 @@
-"""The model, tokenizer and text that a config names, checked against each other."""
+"""The model, optimizer, tokenizer and data that a config names, checked against each other."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -12,40 +14,64 @@ from jzero.config import files
 from jzero.config.schema import Config
 from jzero.data import tokenizer as tokenizers
 from jzero.engine.engine import Engine, initialize
-from jzero.errors import ConfigError, JzeroError
+from jzero.errors import ConfigError, JzeroError, warn
+from jzero.layout.layout import DTYPES
 from jzero.layout.mesh import data_devices, make_mesh
 from jzero.models import hub
 from jzero.models.decoder import Decoder
-from jzero.paths import PyTree
+from jzero.paths import PyTree, is_function
+from jzero.training import factories
 from jzero.training.feed import Feed
 
 RESOLVED_CONFIG = "resolved_config.json"
+_TOTAL_STEPS = "scheduler.params.total_num_steps"
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     engine: Engine
-    model: Decoder
+    model: Decoder | None  # None for the user's own loss function or chain
     tokenizer: tokenizers.Tokenizer
     feed: Feed
+    flops_per_token: int
 
 
 def load(config: Config) -> tuple[Inputs, PyTree | Callable[[jax.Array], PyTree]]:
     """Also returns the first weights, or the function that makes them."""
+    # The feed knows the length of a run that is given in epochs.
+    unfilled = tuple(key for key in config.unfilled if key != _TOTAL_STEPS)
+    config = dataclasses.replace(config, unfilled=unfilled)
+    if unfilled:
+        raise ConfigError(
+            f'The DeepSpeed config leaves out, or has "auto" for: {", ".join(unfilled)}. Give each '
+            "a value there, or as a setting, such as --config.batch.size=32."
+        )
+    for call in config.setup:
+        call.load()
     data = config.data
     tokenizer = tokenizers.load(data.tokenizer or config.model.pretrained or "bytes", hub.find)
     size = batch_rules.resolve(config.batch, data_devices(make_mesh(None, config))).size
     assert size is not None
-    feed = Feed(config, tokenizer, size)
     model, params = _model(config, tokenizer.vocab_size)
-    if data.length > model.max_length:
+    decoder = model if isinstance(model, Decoder) else None
+    if decoder and data.length > decoder.max_length:
         raise ConfigError(
-            f"data.length={data.length} is more than the {model.max_length} positions of the "
-            f"model. Set data.length={model.max_length}."
+            f"data.length={data.length} is more than the {decoder.max_length} positions of the "
+            f"model. Set data.length={decoder.max_length}."
         )
-    feed.require_vocabulary(model.vocab_size)
-    engine = initialize(model, config=dataclasses.replace(config, steps=feed.steps))
-    return Inputs(engine, model, tokenizer, feed), params
+    if config.lora.rank:
+        decoder, params = _with_lora(config, model, params)
+        model = decoder
+    feed = Feed(config, tokenizer, size)
+    if decoder:
+        feed.require_vocabulary(decoder.vocab_size)
+    config = dataclasses.replace(config, steps=feed.steps)
+    frozen = decoder.is_frozen if decoder and decoder.lora else None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The optimizer passed to")  # it is the config's own
+        engine = initialize(model, factories.optimizer(config), config, frozen=frozen)
+    flops = decoder.flops_per_token(data.length) if decoder else 6 * _count(params)
+    return Inputs(engine, decoder, tokenizer, feed, flops), params
 
 
 def write_config(workdir: Path, config: Config) -> Path:
@@ -62,10 +88,15 @@ def write_config(workdir: Path, config: Config) -> Path:
         ) from cause
 
 
-def _model(config: Config, vocab_size: int) -> tuple[Decoder, PyTree]:
-    settings = config.model
+def _model(config: Config, vocab_size: int) -> tuple[Any, PyTree]:
+    settings, precision = config.model, config.precision
+    if settings.factory:
+        return factories.model(settings.factory, config, vocab_size)
     if settings.pretrained:
-        model, params = models.from_pretrained(settings.pretrained)
+        # A frozen base is kept in the compute type, so the host need not hold it any wider.
+        is_narrow = config.lora.rank and precision.dtype != "fp32" and not precision.keep_fp32
+        dtype = DTYPES[precision.dtype if is_narrow else "fp32"]
+        model, params = models.from_pretrained(settings.pretrained, dtype)
     else:
         base = models.named(settings.name)
         model = dataclasses.replace(
@@ -83,3 +114,18 @@ def _model(config: Config, vocab_size: int) -> tuple[Decoder, PyTree]:
             model, embed_dropout=rate, attention_dropout=rate, residual_dropout=rate
         )
     return model, params
+
+
+def _with_lora(config: Config, model: Any, params: PyTree) -> tuple[Decoder, PyTree]:
+    lora, settings = config.lora, config.model
+    adapted = models.with_lora(model, params, lora.rank, lora.alpha, lora.targets, config.seed)
+    if not (settings.pretrained or settings.factory or config.checkpoint.weights_from):
+        warn("LoRA freezes the model, and this one has random weights. Set model.pretrained.")
+    elif config.precision.dtype == "fp32":
+        print("The frozen model is kept in fp32. With precision.dtype=bf16 it takes half as much.")
+    return adapted
+
+
+def _count(params: PyTree) -> int:
+    shapes = jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params
+    return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(shapes))

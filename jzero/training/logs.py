@@ -1,4 +1,4 @@
-"""Where a run's figures go: metrics.jsonl, TensorBoard and the terminal."""
+"""Where a run's figures go: metrics.jsonl, the monitors and the terminal."""
 
 import contextlib
 import itertools
@@ -11,13 +11,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import tensorboardX
 from tqdm import tqdm
 
 from jzero.config.schema import Config
 from jzero.errors import JzeroError
+from jzero.training import monitors
 
 METRICS, EARLIER, EVENTS = "metrics.jsonl", "metrics.earlier.jsonl", "tensorboard"
+
+
+def describe(workdir: Path, config: Config) -> str:
+    """A line that says where the metrics are."""
+    folders = monitors.folders(workdir, config.log)
+    places = (f", and for {kind} in {folder}" for kind, folder in folders.items())
+    return f"Metrics are in {workdir / METRICS}{''.join(places)}"
 
 
 def _rewind(workdir: Path, step: int) -> None:
@@ -55,12 +62,9 @@ class Logs(contextlib.ExitStack):
         self._workdir, self._first, self._steps, self._every = workdir, done + 1, steps, every
         with self._writing():
             _rewind(workdir, done)
-            # Absolute, or tensorboardX takes a name like "s3:..." for a remote store. The suffix
-            # keeps a quick restart from overwriting a file, which is named by the second.
-            events = tensorboardX.SummaryWriter(
-                str(workdir.resolve() / EVENTS), purge_step=done + 1, filename_suffix=f".{done}"
-            )
-        self._events = self.enter_context(events)
+            self._monitors = monitors.start(workdir, done, config)
+        for monitor in self._monitors:
+            self.callback(monitor.close)
         screen = shutil.get_terminal_size()  # unlike tqdm, it copes with a size of 0
         bar = tqdm(
             initial=done,
@@ -81,9 +85,9 @@ class Logs(contextlib.ExitStack):
         finite = {k: v if v is not None and math.isfinite(v) else None for k, v in record.items()}
         with self._writing(), (self._workdir / METRICS).open("a") as file:
             file.write(json.dumps(finite) + "\n")
-        for name, value in finite.items():
-            if name != "step" and value is not None:
-                self._events.add_scalar(name, value, step)
+            figures = {k: v for k, v in finite.items() if k != "step" and v is not None}
+            for monitor in self._monitors:
+                monitor.write(step, figures)
 
         self._seconds = seconds if step == self._first else 0.9 * self._seconds + 0.1 * seconds
         status = (
@@ -105,7 +109,8 @@ class Logs(contextlib.ExitStack):
         """Puts the metrics on the disk, so that no checkpoint is ahead of them."""
         with self._writing(), (self._workdir / METRICS).open("a") as file:
             os.fsync(file.fileno())
-            self._events.flush()
+            for monitor in self._monitors:
+                monitor.flush()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -113,7 +118,7 @@ class Logs(contextlib.ExitStack):
             yield
         except OSError as cause:
             raise JzeroError(
-                f"Cannot write the logs in {self._workdir}: {cause.strerror}. "
+                f"Cannot write the logs in {cause.filename or self._workdir}: {cause.strerror}. "
                 "Check the disk's free space and the folder's permissions, and run again."
             ) from cause
 

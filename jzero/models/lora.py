@@ -1,0 +1,101 @@
+"""LoRA: adding it to a model, and merging it back."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from jzero.config.model import Lora
+from jzero.errors import ConfigError, InputError, suggest
+from jzero.models import hf_formats
+from jzero.models.decoder import Decoder
+from jzero.paths import PyTree, is_function, leaf_paths
+
+
+def with_lora(
+    model: Decoder,
+    params: PyTree,
+    rank: int,
+    alpha: float | None = None,
+    targets: str | Sequence[str] = (),
+    seed: int = 0,
+) -> tuple[Decoder, PyTree]:
+    """The model and its parameters, with a change to each target that starts at zero.
+
+    Pass `frozen=model.is_frozen` to `initialize`, so that only the changes are trained.
+
+    Args:
+        params: a tree, whose arrays are shared with the result, or a function of a key.
+        alpha: the change is scaled by `alpha / rank`. Default: the rank.
+        targets: matrices of a block, by the end of their name in Hugging Face's model or in
+            jzero's, such as "q_proj" or "attn/q". Default: all.
+    """
+    settings = Lora(rank, alpha, targets)  # type: ignore[arg-type]
+    if not isinstance(model, Decoder):
+        raise InputError(f"LoRA needs a built-in model, not a {type(model).__name__}.")
+    if model.lora is not None or not settings.rank:
+        raise ConfigError("with_lora needs a rank of 1 or more, and a model without LoRA.")
+    settings = dataclasses.replace(settings, targets=_modules(model, settings.targets))
+    model = dataclasses.replace(model, lora=settings)
+
+    @jax.jit  # which also spares making the weights that are dropped
+    def changes(key: jax.Array) -> dict[str, jax.Array]:
+        return {
+            path: x for path, x in by_path(model.init(key)).items() if not model.is_frozen(path)
+        }
+
+    if is_function(params):
+        return model, lambda key: _nested(by_path(params(key)) | changes(key))
+    return model, _nested(by_path(params) | jax.device_get(changes(jax.random.key(seed))))
+
+
+def _modules(model: Decoder, targets: Sequence[str]) -> tuple[str, ...]:
+    """As PEFT does, a target stands for each module whose name ends with it."""
+    _, form = hf_formats.format_of(model)
+    kernels = [path for path in leaf_paths(model.param_shapes()) if path.endswith("/kernel")]
+    names = {
+        module: form.name_in_block(module)
+        for module in (path.removeprefix("blocks/").removesuffix("/kernel") for path in kernels)
+    }
+    chosen = set()
+    for target in targets or ["all-linear"]:
+        found = {
+            ours
+            for ours, theirs in names.items()
+            if target == "all-linear"
+            or f".{theirs}".endswith(f".{target}")
+            or f"/blocks/{ours}".endswith(f"/{target}")
+        }
+        if not found:
+            known = dict.fromkeys(name.rpartition(".")[2] for name in names.values())
+            raise ConfigError(
+                f"The LoRA target {target!r} is no matrix of this model's blocks. "
+                + suggest(target, known)
+            )
+        chosen |= found
+    return tuple(sorted(chosen))
+
+
+def merged(model: Decoder, params: PyTree) -> tuple[Decoder, PyTree]:
+    """The plain model with the same outputs. A changed matrix is fp32, so nothing is rounded."""
+    if model.lora is None:
+        return model, params
+    flat = by_path(params)
+    for module in model.lora.targets:
+        kernel, a, b = (
+            np.asarray(flat.pop(f"blocks/{module}/{name}"), np.float32)
+            for name in ("kernel", "lora_a", "lora_b")
+        )
+        flat[f"blocks/{module}/kernel"] = kernel + (model.lora.scale * a) @ b
+    return dataclasses.replace(model, lora=None), _nested(flat)
+
+
+def by_path(params: PyTree) -> dict[str, Any]:
+    return dict(zip(leaf_paths(params), jax.tree.leaves(params), strict=True))
+
+
+def _nested(flat: dict[str, Any]) -> PyTree:
+    return traverse_util.unflatten_dict(flat, sep="/")

@@ -1,0 +1,50 @@
+"""The user's own model and optimizer, from the settings that name them."""
+
+from typing import Any
+
+import optax
+
+from jzero.config import code
+from jzero.config.schema import Config, Optimizer, Schedule
+from jzero.errors import ConfigError, warn
+from jzero.models.decoder import Decoder
+from jzero.optim import schedules
+from jzero.paths import PyTree
+
+
+def model(factory: code.Code, config: Config, vocab_size: int) -> tuple[Any, PyTree]:
+    """The model, and its first weights or the function that makes them."""
+    made = factory.build(config=config, vocab_size=vocab_size)
+    if isinstance(made, Decoder):
+        return made, made.init
+    if not (isinstance(made, tuple) and len(made) == 2 and callable(made[0])):
+        raise ConfigError(
+            f"model.factory={factory} gives {made!r:.60}. Return (model, params): a loss function "
+            "or a Chain, and its weights or a function of a key that makes them."
+        )
+    return made
+
+
+def optimizer(config: Config) -> optax.GradientTransformation | None:
+    """None stands for the built-in optimizer of `optimizer.name`."""
+    if (factory := config.optimizer.factory) is None:
+        return None
+
+    def at(learning_rate: Any) -> optax.GradientTransformation:
+        made = factory.build(learning_rate=learning_rate, config=config)
+        if not (hasattr(made, "init") and hasattr(made, "update")):
+            raise ConfigError(
+                f"optimizer.factory={factory} gives {made!r:.60}. Return an optax transformation."
+            )
+        return made
+
+    made, named = at(config.optimizer.lr), factory.load()
+    if code.is_factory(named) and "learning_rate" in code.open_arguments(named):
+        return optax.inject_hyperparams(at)(schedules.learning_rate(config))
+    has_rate = (config.optimizer.lr, config.schedule) != (Optimizer.lr, Schedule())
+    if has_rate and not (code.is_factory(named) and "config" in code.open_arguments(named)):
+        warn(
+            f"optimizer.factory={factory} has its own rate, so optimizer.lr and the schedule have "
+            "no effect. To use them, leave its argument learning_rate open."
+        )
+    return made
