@@ -159,7 +159,7 @@ def test_auto_that_a_training_config_leaves_out_takes_a_default_and_says_so(tmp_
     schedule = {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto"}}
     content = AUTO | {"optimizer": {"type": "Adam", "params": params}, "scheduler": schedule}
     (tmp_path / "ds.json").write_text(json.dumps(content))
-    with pytest.warns(jzero.JzeroWarning, match=r"params\.betas=\(0.9, 0.999\), .*decay=0"):
+    with pytest.warns(jzero.JzeroWarning, match=r"decay=0.0, .*params\.betas=\(0.9, 0.999\)"):
         config = files.load(TINY, deepspeed_file=str(tmp_path / "ds.json"))
     assert (config.unfilled, config.optimizer.lr) == ((), 2e-3)
     assert "scheduler.params.total_num_steps" in Config.from_deepspeed(content).unfilled

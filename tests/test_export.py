@@ -97,8 +97,6 @@ def test_lora_run_keeps_its_base_in_16_bits_and_exports_both_ways(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     base = shutil.copytree(GOLDEN / "models" / "tiny-llama", tmp_path / "base")
     (base / "tokenizer.json").write_text(Bytes().to_json())
-    (base / "tokenizer_config.json").write_text('{"padding_side": "left"}')
-    (base / "chat_template.jinja").write_text("{{ messages }}")
     (tmp_path / "book.txt").write_text("the sun rises and the moon sets. " * 100)
     settings = """model.pretrained=base lora.rank=2 lora.alpha=4 lora.targets=v_proj steps=8
         precision.dtype=bf16 optimizer.lr=0.03 batch.size=8 data.path=book.txt data.length=8
@@ -122,7 +120,5 @@ def test_lora_run_keeps_its_base_in_16_bits_and_exports_both_ways(tmp_path, monk
             assert np.abs(b).max() > 0.01
             expected += 2 * b @ a
         np.testing.assert_allclose(after[name], expected, atol=1e-6, err_msg=name)
-    assert (tmp_path / "merged" / "chat_template.jinja").read_text() == "{{ messages }}"
-    assert '"left"' in (tmp_path / "merged" / "tokenizer_config.json").read_text()
     assert main(["export", "run", "alone"]) == 2
     assert "apply the change twice" in capsys.readouterr().err

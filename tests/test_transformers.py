@@ -1,4 +1,4 @@
-"""Logits, gradients and adapters against Hugging Face's. Needs the `reference` extra and the hub."""
+"""Logits, gradients and adapters against Hugging Face's. Needs `.[reference]` and the hub."""
 
 import dataclasses
 import json

@@ -15,6 +15,7 @@ from jzero.models.neox import GPTNeoX
 from jzero.models.rotary import RopeScaling
 
 Json = Mapping[str, Any]
+_KEPT = ("model_type", "activation_function", "hidden_act")
 _LORA = "jzero_lora"  # in a checkpoint's description only; an export has the weights merged
 
 
@@ -59,6 +60,12 @@ def _gpt2_columns(model: GPT2, path: str, tensor: np.ndarray, loading: bool) -> 
 
 _GELUS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")  # all but the first are by tanh
 _ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+def _write_gelu(model: GPT2, key: str) -> dict[str, Any]:
+    """The forms by tanh round differently there, so a model keeps the one that it came with."""
+    kept = model.hf_extras.get(key)
+    return {key: "gelu" if model.exact_gelu else kept if kept in _GELUS[1:] else "gelu_new"}
 
 
 def _rope_block(config: Json, kinds: tuple[str, ...]) -> tuple[str, Json]:
@@ -132,7 +139,7 @@ def _write_neox(model: GPTNeoX) -> dict[str, Any]:
     return {
         "rotary_emb_base": model.rope_theta,
         "rotary_pct": model.rotary_share,
-        "hidden_act": _GELUS[not model.exact_gelu],
+        **_write_gelu(model, "hidden_act"),
         "intermediate_size": model.hidden or 4 * model.width,
     }
 
@@ -226,7 +233,7 @@ FORMATS = {
             "final_norm": "ln_f",
         },
         read_more=lambda config: {"exact_gelu": config.get("activation_function") == "gelu"},
-        write_more=lambda model: {"activation_function": _GELUS[not model.exact_gelu]},
+        write_more=lambda model: _write_gelu(model, "activation_function"),
         outputs_first=False,
         columns=_gpt2_columns,
     ),
@@ -285,19 +292,23 @@ FORMATS = {
 _OPTIONS = ("qkv_bias", "out_bias", "qk_norm", "sliding_window", "full_layers")
 
 
-def format_of(model: Decoder) -> tuple[str, Format]:
-    """The format that the model came in, or else the first that has its options."""
+def formats_for(model: Decoder) -> dict[str, Format]:
+    """Those of the model's class, which name their tensors alike. The one it came in is first."""
     family = next((kind for kind in (GPTNeoX, GPT2, Llama) if isinstance(model, kind)), None)
     if family is None:
         raise InputError(
             f"Only the built-in models have a Hugging Face format, not {type(model).__name__}."
         )
-    for model_type in sorted(FORMATS, key=lambda name: name != model.hf_extras.get("model_type")):
-        form = FORMATS[model_type]
-        if form.model is family:
-            back = _read_fields(form, _write_fields(form, model))
-            if all(getattr(back, name, None) == getattr(model, name, None) for name in _OPTIONS):
-                return model_type, form
+    order = sorted(FORMATS, key=lambda name: name != model.hf_extras.get("model_type"))
+    return {name: FORMATS[name] for name in order if FORMATS[name].model is family}
+
+
+def format_of(model: Decoder) -> tuple[str, Format]:
+    """The format that the model came in, or else the first that has its options."""
+    for model_type, form in formats_for(model).items():
+        back = _read_fields(form, _write_fields(form, model))
+        if all(getattr(back, name, None) == getattr(model, name, None) for name in _OPTIONS):
+            return model_type, form
     options = ", ".join(f"{name}={getattr(model, name)}" for name in _OPTIONS)
     raise InputError(
         f"None of Hugging Face's Llama, Mistral, Qwen2 and Qwen3 has {options} together. "
@@ -324,7 +335,7 @@ def read_config(config: Json) -> Decoder:
                 f"The config has {key}={config[key]!r}, but jzero's {model_type} has only "
                 f"{', '.join(map(repr, supported))}. Train it as a loss function or a Chain."
             )
-    extras = {k: v for k, v in config.items() if k.endswith("_token_id") or k == "model_type"}
+    extras = {k: v for k, v in config.items() if k.endswith("_token_id") or k in _KEPT}
     lora = Lora(**config[_LORA]) if _LORA in config else None
     return dataclasses.replace(_read_fields(form, config), lora=lora, hf_extras=extras)
 

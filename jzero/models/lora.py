@@ -54,7 +54,7 @@ def with_lora(
 
 def _modules(model: Decoder, targets: Sequence[str]) -> tuple[str, ...]:
     """As PEFT does, a target stands for each module whose name ends with it."""
-    _, form = hf_formats.format_of(model)
+    form, *_ = hf_formats.formats_for(model).values()
     kernels = [path for path in leaf_paths(model.param_shapes()) if path.endswith("/kernel")]
     names = {
         module: form.name_in_block(module)

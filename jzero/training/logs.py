@@ -17,7 +17,7 @@ from jzero.config.schema import Config
 from jzero.errors import JzeroError
 from jzero.training import monitors
 
-METRICS, EARLIER, EVENTS = "metrics.jsonl", "metrics.earlier.jsonl", "tensorboard"
+METRICS, EARLIER = "metrics.jsonl", "metrics.earlier.jsonl"
 
 
 def describe(workdir: Path, config: Config) -> str:

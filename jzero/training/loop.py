@@ -36,6 +36,7 @@ def train(config: Config, workdir: Path) -> bool:
         if done >= feed.steps:
             print(f"This run is finished, at step {done}. To train on, raise --config.steps.")
             return True
+        inputs.write_config(workdir, config)
         print(feed.describe())
         print(engine.layout, flush=True)
         with feed.batches(0) as batches:
@@ -53,9 +54,7 @@ def train(config: Config, workdir: Path) -> bool:
         return False
     _print_sample(engine, state, given)
     print(f"Checkpoints are in {folder}")
-    print(
-        f"Metrics are in {workdir / logs.METRICS}, and for TensorBoard in {workdir / logs.EVENTS}"
-    )
+    print(logs.describe(workdir, config))
     return True
 
 
@@ -72,7 +71,7 @@ class _Run:
     def __post_init__(self) -> None:
         length = self.engine.config.data.length
         self._tokens = self.size * length
-        self._flops = self._tokens * self.given.model.flops_per_token(length) / jax.device_count()
+        self._flops = self._tokens * self.given.flops_per_token / jax.device_count()
         self._clock = time.perf_counter()
 
     def run(self, state: State, batches: Iterator[Batch]) -> State:
@@ -140,11 +139,11 @@ def _print_sample(engine: Engine, state: State, given: inputs.Inputs) -> None:
     prompt = given.feed.prompt(min(_PROMPT_TOKENS, config.data.length // 2))
     # Positions past data.length were never trained.
     count = min(config.log.sample_tokens, config.data.length - prompt.shape[1])
-    if count == 0:
+    if count == 0 or (model := given.model) is None:
         return
 
     def sample(params: Any, prompt: jax.Array) -> jax.Array:
-        return models.generate(given.model, params, prompt, count, 0.8, jax.random.key(config.seed))
+        return models.generate(model, params, prompt, count, 0.8, jax.random.key(config.seed))
 
     text = given.tokenizer.decode(np.asarray(engine.apply(state, sample, prompt))[0])
     # The model may write control characters, which a terminal would obey.
