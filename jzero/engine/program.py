@@ -19,6 +19,7 @@ from jzero.engine import staging
 from jzero.engine.gradients import Passes
 from jzero.engine.keeper import Keeper
 from jzero.engine.optimize import ShardedOptimizer
+from jzero.engine.options import compiler_options
 from jzero.engine.state import State, best_copies, is_key, store, to_host, true_shapes
 from jzero.graph import Graph
 from jzero.layout.layout import FP32, Frozen, TensorRule, plan_layout
@@ -86,9 +87,7 @@ class Program:
         self.tilings, self.shardings, self.keep = keeper.tilings, keeper.shardings, keeper.keep
         state = keeper.passed_shardings
         self.rows, everywhere = NamedSharding(mesh, P(DATA)), NamedSharding(mesh, P())
-        # This pass aborts the CPU backend on a bf16 sum, once `tensor` is left to XLA.
-        is_at_risk = mesh.shape[TENSOR] > 1 and mesh.devices.flat[0].platform == "cpu"
-        options = {"xla_disable_hlo_passes": "all-reduce-promotion"} if is_at_risk else None
+        options = compiler_options(mesh, config)
         # Described devices would drop the memory kinds from these.
         inputs: Any = {} if is_compile_only(mesh) else {"in_shardings": (state, self.rows)}
         self.step = jax.jit(

@@ -35,6 +35,7 @@ class Tensor:
     parameter: Tiling
     gradient: Tiling  # while it accumulates, on the stage that makes it
     optimizer: Tiling  # the master copy. The moments are split like it.
+    gathers_once: bool = False  # `parameter` is sharded only between steps
 
     @property
     def reduced(self) -> Tiling:
@@ -52,6 +53,7 @@ class Tensor:
             dataclasses.replace(tiling.without(PIPE), by_stage=self.gradient.by_stage)
             for tiling in (self.parameter, self.optimizer)
         )
+        parameter = parameter.without(SHARD) if self.gathers_once else parameter
         return dataclasses.replace(self, parameter=parameter, optimizer=optimizer)
 
 
@@ -161,16 +163,20 @@ def plan_layout(
         gradient = (split if stage >= 2 else unsplit).without(PIPE)
         if PIPE in split.over:
             gradient = dataclasses.replace(gradient, by_stage=stacks.get(index))
-        is_large = split.layer_size >= config.zero.keep_whole_below
+        trainable = is_float and not is_frozen
+        is_sharded = stage >= 3 and split.layer_size >= config.zero.keep_whole_below
+        # It travels to its stages in any case. Gathered in the update, it would be whole on all.
+        gathers_once = trainable and stage >= 1 and PIPE in split.over and not is_sharded
         return Tensor(
             path=path,
-            trainable=is_float and not is_frozen,
+            trainable=trainable,
             dtype=dtype,
             grad_dtype=FP32 if keep_fp32 else DTYPES[precision.grad_dtype],
             reduce_dtype=DTYPES[precision.reduce_dtype] if precision.reduce_dtype else dtype,
-            parameter=split if stage >= 3 and is_large else unsplit,
+            parameter=split if is_sharded or gathers_once else unsplit,
             gradient=gradient,
             optimizer=split if stage >= 1 else unsplit,
+            gathers_once=gathers_once,
         )
 
     tensors = tuple(plan(i, flag) for i, flag in enumerate(_frozen_flags(frozen, shapes)))

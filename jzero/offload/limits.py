@@ -7,6 +7,7 @@ from jzero.config.schema import Config
 from jzero.errors import warn
 from jzero.layout.layout import Layout, format_bytes
 from jzero.layout.tiling import Memory
+from jzero.offload.plan import moves_anything
 
 HOST_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 # JAX refuses to start with both spellings set.
@@ -20,8 +21,7 @@ def raise_limits(config: Config, environment: MutableMapping[str, str] = os.envi
     """Call it before JAX first uses a device. What the user has set stays."""
     if not any(name in environment for name in CARD_SHARES):
         environment[CARD_SHARES[0]] = str(_SHARE)
-    offload = config.offload
-    if {offload.optimizer, offload.params, offload.gradients, offload.activations} != {"none"}:
+    if moves_anything(config.offload):
         # It is a cap, and reserves nothing.
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _GIB
         environment.setdefault(HOST_LIMIT, str(max(machine, _DEFAULT_HOST_GIB)))

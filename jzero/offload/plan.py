@@ -17,6 +17,11 @@ MEMORIES = {"none": Memory.DEVICE, "cpu": Memory.HOST, "nvme": Memory.DISK}
 _with = dataclasses.replace
 
 
+def moves_anything(settings: Offload) -> bool:
+    places = {settings.optimizer, settings.params, settings.gradients, settings.activations}
+    return places != {"none"}
+
+
 def slice_elements(settings: Offload) -> float:
     """The most elements of one array that a pass of the update holds on the device."""
     if {settings.optimizer, settings.params, settings.gradients} == {"none"}:

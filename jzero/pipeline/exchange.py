@@ -48,8 +48,11 @@ class Exchange:
                 reads = {s: leaf for leaf in self._sharers(home) for s in self._readers[leaf]}
                 parts = [self._for_stage(local, reads.get(s, home), s) for s in range(self._stages)]
                 whole = _swap(jnp.concatenate(parts, tiling.axis), tiling)
-                working = self.tensors[home].parameter
-                whole = whole if working.over else trim_axes(whole, tiling.split_padding)
+                sent, working = tiling.without(PIPE), self.tensors[home].parameter
+                if not sent.over:
+                    whole = trim_axes(whole, tiling.split_padding)
+                elif not working.over:
+                    whole = collectives.gather(whole, sent)
                 held[home] = shards.of(whole, working)
         return [held.get(self.home(leaf), own) for leaf, own in enumerate(weights)]
 
