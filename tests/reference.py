@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jzero
 
@@ -19,6 +20,11 @@ SCHEDULES = ("1f1b", "interleaved", "zero_bubble", "gpipe")
 
 def golden(name):
     return json.loads((GOLDEN / name).read_text())
+
+
+def thorough(*values):
+    """A case that only `pytest -m thorough` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def micro_batch_key(seed, step, place):

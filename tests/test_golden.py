@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from reference import GOLDEN, SCHEDULES, golden
+from reference import GOLDEN, SCHEDULES, golden, thorough
 
 import jzero
 from jzero.config import batch as batch_rules
@@ -21,18 +21,19 @@ def test_all_runs_are_here():
 
 @pytest.mark.filterwarnings("ignore:These DeepSpeed keys have no effect")
 @pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("is_pipeline", [False, True], ids=["as recorded", "in a pipeline"])
-def test_run(name, is_pipeline, tmp_path):
+@pytest.mark.parametrize("turn", [None, 0, *(thorough(turn) for turn in (1, 2, 3))])
+def test_run(name, turn, tmp_path):
+    """As recorded, and in four turns under each schedule and each stage, twice with tensor 2."""
     run = golden(f"runs/{name}.json")
-    if is_pipeline:
-        # The runs go round so that each schedule meets each stage, and every other has tensor 2.
+    if turn is not None:
+        # Within a turn, the runs go round so that each schedule meets each stage.
         index = RUNS.index(name)
-        schedule, tensor = SCHEDULES[index % 4], 1 + (index + index // 4) % 2
+        schedule, tensor = SCHEDULES[(index + turn) % 4], 1 + (index + index // 4 + turn // 2) % 2
         stages = 2 if tensor == 2 or schedule == "interleaved" else 4
         run["ds_config"]["pipeline"] = {"stages": stages, "schedule": schedule}
         run["ds_config"]["tensor_parallel"] = {"autotp_size": tensor}
         if "offload_param" not in run["ds_config"]["zero_optimization"]:
-            run["ds_config"]["zero_optimization"]["stage"] = index // 4 % 4
+            run["ds_config"]["zero_optimization"]["stage"] = (index // 4 + turn) % 4
         run["ds_config"]["gradient_accumulation_steps"] = 4
         run["world_size"] *= stages * tensor
     config = jzero.Config.from_deepspeed(run["ds_config"])
