@@ -27,6 +27,7 @@ TINY = str(ROOT / "configs" / "tiny.py")
         ({"model": {"factory": "models.build"}}, "must be module:name, file.py:name"),
         ({"model": {"factory": lambda: 0}}, "at the top level of a module"),
         ({"optimizer": {"factory": "optax:sgd", "eps": 1}}, "no effect with optimizer.factory"),
+        ({"log": {"tensorboard_path": "a\0"}}, "must be plain text"),
         ({"zero": {"stage": 4}}, "zero.stage is 4. It must be one of 0, 1, 2, 3"),
         ({"zero": {"stage": True}}, "zero.stage is True"),
         ({"zero": 3}, "group of settings, such as zero.stage"),

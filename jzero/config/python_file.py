@@ -30,7 +30,8 @@ def read(argument: str, changes: Settings, code_settings: Collection[str]) -> Se
         module = code.import_source(path, again=True)
         config = getattr(module, "get_config", lambda *_: None)(*args)
     except Exception as cause:  # the user's own code, which may raise anything
-        raise ConfigError(f"{path}{_line_of(cause, path)} fails: {cause!r}") from cause
+        reason = f"{type(cause).__name__}: {cause}"
+        raise ConfigError(f"{path}{_line_of(cause, path)} fails: {reason}") from cause
     if isinstance(config, Section):
         config = dataclasses.asdict(config)
     if not isinstance(config, Mapping | ml_collections.ConfigDict):

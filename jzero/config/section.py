@@ -153,10 +153,16 @@ def _to_bool(value: Any) -> bool:
     return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
 
 
+def _to_text(value: Any) -> str:
+    if not isinstance(text := os.fspath(value), str) or b"\0" in os.fsencode(text):
+        raise ValueError(value)  # most text is a path, and no path can hold this
+    return text
+
+
 _SCALARS: dict[type, tuple[Any, str]] = {
     float: (_to_float, "a finite number"),
     int: (_to_int, "a whole number"),
     bool: (_to_bool, "true or false"),
-    str: (os.fspath, "text"),
+    str: (_to_text, "plain text"),
     Code: (Code, "module:name, file.py:name, or a function at the top level of a module"),
 }

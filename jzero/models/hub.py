@@ -1,5 +1,6 @@
 """Finds the files of a Hugging Face model, in a folder or on the hub."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -30,6 +31,13 @@ def find(source: Source, filename: str) -> Path | None:
             f"({type(cause).__name__}). Check the name and the network; "
             "for a gated model, set HF_TOKEN."
         ) from cause
+
+
+def find_optional(source: Source, filename: str) -> Path | None:
+    """For a file that many models lack. Offline, that cannot be told from a failed download."""
+    with contextlib.suppress(InputError):
+        return find(source, filename)
+    return None
 
 
 def require(source: Source, filename: str) -> Path:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from jzero.text import expanded, read_text
 
 _WEIGHTS = "model.safetensors"
 _MODEL, _ADAPTER = ("config.json", _WEIGHTS), ("adapter_config.json", "adapter_model.safetensors")
+_MAX_FILE_BYTES = 5 * 10**9
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _BESIDE_TOKENIZER = (_TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja")
 # Constants that older releases of transformers saved, and the second copy of a tied head.
@@ -79,7 +81,7 @@ def save_pretrained(
     model, params = lora.merged(model, params)
     files = {}
     if tokenizer is not None:
-        paths = {name: hub.find(tokenizer, name) for name in _BESIDE_TOKENIZER}
+        paths = {name: hub.find_optional(tokenizer, name) for name in _BESIDE_TOKENIZER}
         paths["tokenizer.json"] = hub.require(tokenizer, "tokenizer.json")
         files = {name: read_text(path) for name, path in paths.items() if path}
     tensors = {
@@ -125,7 +127,6 @@ def _write(
 ) -> None:
     folder = expanded(folder)
     other = (_ADAPTER if names == _MODEL else _MODEL)[0]
-    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     with _writing_to(folder):
         if (folder / other).exists():
             raise InputError(
@@ -133,8 +134,31 @@ def _write(
                 "which would apply the change twice. Choose another folder."
             )
         folder.mkdir(parents=True, exist_ok=True)
-        safetensors.numpy.save_file(tensors, folder / names[1], metadata={"format": "pt"})
+        # peft reads only one file.
+        _write_tensors(folder / names[1], tensors, _MAX_FILE_BYTES if names == _MODEL else math.inf)
         _write_json(folder / names[0], config)
+
+
+def _write_tensors(path: Path, tensors: dict[str, np.ndarray], limit: float) -> None:
+    """In files of up to `limit` bytes, since all that goes into one is first copied."""
+    parts: list[dict[str, np.ndarray]] = []
+    for name, tensor in tensors.items():
+        if not parts or tensor.nbytes + sum(x.nbytes for x in parts[-1].values()) > limit:
+            parts.append({})
+        parts[-1][name] = tensor
+    places: dict[str, str] = {}
+    for number, part in enumerate(parts, 1):
+        split = path.with_stem(f"{path.stem}-{number:05}-of-{len(parts):05}")
+        safetensors.numpy.save_file(
+            {name: np.ascontiguousarray(tensor) for name, tensor in part.items()},
+            split if parts[1:] else path,
+            metadata={"format": "pt"},
+        )
+        places |= dict.fromkeys(part, split.name)
+    if parts[1:]:
+        sizes = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
+        _write_json(Path(f"{path}.index.json"), {"metadata": sizes, "weight_map": places})
+        path.unlink(missing_ok=True)  # that of an earlier export would be read first
 
 
 def write_tokenizer(folder: Path, model: Decoder, files: Mapping[str, str]) -> None:
@@ -179,15 +203,15 @@ def _tensors(form: hf_formats.Format, params: PyTree) -> Iterator[tuple[str, str
 @contextlib.contextmanager
 def _open_tensors(source: hub.Source) -> Iterator[dict[str, Callable[[], np.ndarray]]]:
     """For each tensor in the model's files, a function that reads it."""
-    if single := hub.find(source, _WEIGHTS):
+    if single := hub.find_optional(source, _WEIGHTS):
         paths = [single]
-    elif index := hub.find(source, f"{_WEIGHTS}.index.json"):
+    elif index := hub.find_optional(source, f"{_WEIGHTS}.index.json"):
         names = hub.read_json(index).get("weight_map", {}).values()
         paths = [hub.require(source, name) for name in dict.fromkeys(names)]
     else:
         raise InputError(
-            f"{source} has no {_WEIGHTS}, whole or split. Convert PyTorch's .bin files by loading "
-            "them in transformers and calling save_pretrained."
+            f"{source} has no {_WEIGHTS}, whole or split, or the download failed. Convert "
+            "PyTorch's .bin files by loading them in transformers and calling save_pretrained."
         )
     with contextlib.ExitStack() as stack:
         readers: dict[str, Callable[[], np.ndarray]] = {}

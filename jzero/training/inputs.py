@@ -52,7 +52,7 @@ def load(config: Config) -> tuple[Inputs, PyTree | Callable[[jax.Array], PyTree]
     tokenizer = tokenizers.load(data.tokenizer or config.model.pretrained or "bytes", hub.find)
     size = batch_rules.resolve(config.batch, data_devices(make_mesh(None, config))).size
     assert size is not None
-    model, params = _model(config, tokenizer.vocab_size)
+    model, params = _model(config, tokenizer)
     decoder = model if isinstance(model, Decoder) else None
     if decoder and data.length > decoder.max_length:
         raise ConfigError(
@@ -88,8 +88,8 @@ def write_config(workdir: Path, config: Config) -> Path:
         ) from cause
 
 
-def _model(config: Config, vocab_size: int) -> tuple[Any, PyTree]:
-    settings, precision = config.model, config.precision
+def _model(config: Config, tokenizer: tokenizers.Tokenizer) -> tuple[Any, PyTree]:
+    settings, precision, vocab_size = config.model, config.precision, tokenizer.vocab_size
     if settings.factory:
         return factories.model(settings.factory, config, vocab_size)
     if settings.pretrained:
@@ -99,6 +99,7 @@ def _model(config: Config, vocab_size: int) -> tuple[Any, PyTree]:
         model, params = models.from_pretrained(settings.pretrained, dtype)
     else:
         base = models.named(settings.name)
+        marks = {"bos_token_id": tokenizer.start, "eos_token_id": tokenizer.end}
         model = dataclasses.replace(
             base,
             layers=settings.layers or base.layers,
@@ -107,6 +108,8 @@ def _model(config: Config, vocab_size: int) -> tuple[Any, PyTree]:
             # A new model grows to fit its data.
             vocab_size=settings.vocab_size or max(base.vocab_size, vocab_size),
             max_length=settings.max_length or max(base.max_length, config.data.length),
+            # So that its export stops generating where a document ends.
+            hf_extras={name: ids[0] for name, ids in marks.items() if ids},
         )
         params = model.init
     if (rate := settings.dropout) is not None:
