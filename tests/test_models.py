@@ -1,19 +1,22 @@
 """The built-in models: masks, packing, generation, and Hugging Face files."""
 
 import json
+import re
 import shutil
 
 import chex
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from reference import GOLDEN, assert_close, assert_law, make_engine, normal
+from reference import GOLDEN, ROOT, assert_close, assert_law, make_engine, normal
 
 import jzero
 from jzero import models
+from jzero.models import huggingface
 from jzero.paths import map_with_paths
 
 IDS = np.random.default_rng(0).integers(171, size=(4, 12))
@@ -250,3 +253,34 @@ def test_what_lora_and_export_refuse(tmp_path):
         models.with_lora(EVERY_OPTION, EVERY_OPTION.init, 4, targets="qproj")
     with pytest.raises(jzero.InputError, match=r"None of .* has qkv_bias=True, out_bias=False"):
         models.save_pretrained(tmp_path, EVERY_OPTION, {})
+    with pytest.raises(jzero.ConfigError, match="has no LoRA weights"):
+        jzero.initialize(EVERY_OPTION, config=jzero.Config(lora={"rank": 4}))
+
+
+def test_manual_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs" / "models.md").read_text(), {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, names)
+    assert names["tokens"].shape == (1, 8)
+    assert len(safetensors.numpy.load_file("adapter/adapter_model.safetensors")) == 4
+
+
+def test_hub_that_cannot_say_which_files_a_model_lacks(folder, tmp_path, monkeypatch):
+    """As offline. The model is split, and its tokenizer has one file."""
+
+    def download(_, name):
+        if not (tmp_path / "split" / name).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(name)
+        return tmp_path / "split" / name
+
+    model, params = models.from_pretrained(folder)
+    models.save_pretrained(tmp_path / "split", model, jax.tree.map(np.zeros_like, params))
+    monkeypatch.setattr(huggingface, "_MAX_FILE_BYTES", 50_000)
+    models.save_pretrained(tmp_path / "split", model, params)
+    assert len(list((tmp_path / "split").glob("*.safetensors"))) == 3
+    (tmp_path / "split" / "tokenizer.json").write_text("{}")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    chex.assert_trees_all_equal(models.from_pretrained("some/model")[1], params)
+    models.save_pretrained(tmp_path / "out", model, params, tokenizer="some/model")
+    assert (tmp_path / "out" / "tokenizer.json").exists()

@@ -15,8 +15,8 @@ from jzero.checkpoint.export import export
 from jzero.checkpoint.files import Stored
 from jzero.cli.main import main
 from jzero.config import files
-from jzero.config.code import Code
-from jzero.training import factories, logs
+from jzero.optim.factory import own_optimizer
+from jzero.training import inputs, logs
 
 BIGRAMS = """
 import gin, jax, optax
@@ -133,7 +133,7 @@ def test_optax_optimizer_from_gin_ml_collections_and_a_flag(folder):
         files.load(overrides={"optimizer.factory": f"optax:{call}"}),
     ):
         (folder / "resolved.json").write_text(files.as_json(config))
-        found = updates_of(factories.optimizer(files.load("resolved.json")))
+        found = updates_of(own_optimizer(files.load("resolved.json")))
         np.testing.assert_array_equal(found, expected)
 
 
@@ -141,9 +141,16 @@ def test_optimizer_with_an_open_rate_follows_the_schedule():
     schedule = {"name": "range_test", "interval": 1}
     config = jzero.Config(optimizer={"factory": optax.sgd, "lr": 0.5}, schedule=schedule)
     assert config.optimizer.factory == "optax:sgd"
-    np.testing.assert_allclose(updates_of(factories.optimizer(config))[:, 0], [-0.5, -1, -1.5])
+    np.testing.assert_allclose(updates_of(own_optimizer(config))[:, 0], [-0.5, -1, -1.5])
     with pytest.warns(jzero.JzeroWarning, match="has its own rate"):
-        factories.optimizer(jzero.Config(optimizer={"factory": "optax:sgd(1)"}, schedule=schedule))
+        own_optimizer(jzero.Config(optimizer={"factory": "optax:sgd(1)"}, schedule=schedule))
+
+
+def test_initialize_trains_with_the_optimizer_that_the_config_names():
+    config = jzero.Config(optimizer={"factory": optax.sgd, "lr": 0.5})
+    engine = jzero.initialize(lambda w, rows, _: (w * rows).mean(), config=config, devices=1)
+    state, metrics = engine.step(engine.init(np.float32(1)), np.float32([3]))
+    assert (engine.params(state), metrics.learning_rate) == (1 - 0.5 * 3, 0.5)
 
 
 def test_function_that_would_miss_an_override_is_refused(folder):
@@ -168,7 +175,7 @@ def test_function_that_would_miss_an_override_is_refused(folder):
 def test_bad_model_factory_is_explained(folder, text, message):
     (folder / "own.py").write_text("def build():\n    return 1 / 0\nnumber = 3")
     with pytest.raises(jzero.ConfigError, match=message):
-        factories.model(Code(text), jzero.Config(), 256)
+        inputs.load(jzero.Config(model={"factory": text}, batch={"size": 8}))
 
 
 def test_checkpoint_restores_and_exports_without_running_the_code_it_names(folder):

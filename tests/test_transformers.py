@@ -11,7 +11,7 @@ from reference import normal, shapes_of
 
 from jzero import models
 from jzero.data.tokenizer import HuggingFace
-from jzero.models import hub
+from jzero.models import hub, huggingface
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -103,7 +103,7 @@ def loss_and_logits(model, params):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architecture_gives_the_same_logits_and_gradients_in_and_out(name, tmp_path):
+def test_architecture_gives_the_same_logits_and_gradients_in_and_out(name, tmp_path, monkeypatch):
     theirs = their_random_model(name, tmp_path / "in")
     output = theirs(torch.tensor(IDS), labels=torch.tensor(IDS))
     output.loss.backward()
@@ -122,7 +122,9 @@ def test_architecture_gives_the_same_logits_and_gradients_in_and_out(name, tmp_p
             found[key].detach(), weight.grad, atol=2e-6, rtol=1e-4, err_msg=key
         )
 
+    monkeypatch.setattr(huggingface, "_MAX_FILE_BYTES", 20_000)
     models.save_pretrained(tmp_path / "out", model, params)
+    assert (tmp_path / "out" / "model.safetensors.index.json").exists()
     assert (
         json.loads((tmp_path / "out" / "config.json").read_text())["model_type"]
         == ARCHITECTURES[name][0]

@@ -106,7 +106,7 @@ class Optimizer(Section):
         "zero_one_adam",
     ] = setting("adamw", "adam adds the weight decay to the gradient; adamw decouples it.")
     factory: Code | None = setting(
-        None, "In `jzero train`, in place of name: any optax optimizer, such as optax:adafactor."
+        None, "In place of name: any optax optimizer, such as optax:adafactor."
     )
     lr: float = setting(1e-3, "The learning rate; the peak, under a schedule.", least=0)
     weight_decay: float = setting(0.0, "Weight decay.", least=0)

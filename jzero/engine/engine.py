@@ -19,10 +19,12 @@ from jzero.engine.state import State, best_copies, loaded, shapes_of, to_host
 from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, warn
 from jzero.layout.layout import Frozen, Layout, TensorRule
 from jzero.layout.mesh import data_devices, make_mesh
+from jzero.models.lora import frozen_under_lora
 from jzero.offload.folder import SwapFolder
 from jzero.offload.limits import warn_of_limits
 from jzero.offload.swap import SwapSpace
 from jzero.optim import schedules
+from jzero.optim.factory import own_optimizer
 from jzero.paths import PyTree, is_function, leaf_paths
 from jzero.pipeline.partition import partition
 from jzero.processes import job
@@ -64,6 +66,7 @@ def initialize(
         config: the settings. Default: `Config()`.
         devices: the devices to use, or how many. Default: all.
         frozen: a tree of booleans like the parameters, or a test on a path such as "blocks/mlp/up".
+            Default: nothing, or under LoRA all but its own weights.
         tensor_rule: for `mesh.tensor`, a function from a path to None or a `PartitionSpec` that
             names "tensor". Of a stack, it describes one layer. Built-in models have their own.
     """
@@ -76,6 +79,8 @@ def initialize(
     job.join_processes(config)
     job.agree_on_config(config)
     _check_optimizer(optimizer, config)
+    optimizer = own_optimizer(config) if optimizer is None else optimizer
+    frozen = frozen_under_lora(model, config.lora, frozen)
     chain = as_chain(model)
     if config.recompute == "full" and len(chain.segments) == 1:
         warn(

@@ -77,7 +77,7 @@ class Decoder(Chain, abc.ABC):
         return x
 
     def is_frozen(self, path: str) -> bool:
-        """Under LoRA, true of all but its own weights. For `initialize(frozen=...)`."""
+        """Under LoRA, true of all but its own weights."""
         return self.lora is not None and not path.endswith(("/lora_a", "/lora_b"))
 
     def _head_size(self) -> int:

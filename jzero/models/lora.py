@@ -25,7 +25,7 @@ def with_lora(
 ) -> tuple[Decoder, PyTree]:
     """The model and its parameters, with a change to each target that starts at zero.
 
-    Pass `frozen=model.is_frozen` to `initialize`, so that only the changes are trained.
+    `initialize` then freezes all but the changes.
 
     Args:
         params: a tree, whose arrays are shared with the result, or a function of a key.
@@ -50,6 +50,18 @@ def with_lora(
     if is_function(params):
         return model, lambda key: _nested(by_path(params(key)) | changes(key))
     return model, _nested(by_path(params) | jax.device_get(changes(jax.random.key(seed))))
+
+
+def frozen_under_lora(model: Any, settings: Lora, frozen: Any) -> Any:
+    """What `initialize` freezes. The caller's own choice comes first."""
+    if isinstance(model, Decoder) and model.lora is not None:
+        return model.is_frozen if frozen is None else frozen
+    if settings.rank:
+        raise ConfigError(
+            f"lora.rank is {settings.rank}, but the model has no LoRA weights. Add them first: "
+            f"model, params = jzero.models.with_lora(model, params, rank={settings.rank})."
+        )
+    return frozen
 
 
 def _modules(model: Decoder, targets: Sequence[str]) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """The model, optimizer, tokenizer and data that a config names, checked against each other."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import jax
 from jzero import models
 from jzero.config import batch as batch_rules
 from jzero.config import files
+from jzero.config.code import Code
 from jzero.config.schema import Config
 from jzero.data import tokenizer as tokenizers
 from jzero.engine.engine import Engine, initialize
@@ -20,7 +20,6 @@ from jzero.layout.mesh import data_devices, make_mesh
 from jzero.models import hub
 from jzero.models.decoder import Decoder
 from jzero.paths import PyTree, is_function
-from jzero.training import factories
 from jzero.training.feed import Feed
 
 RESOLVED_CONFIG = "resolved_config.json"
@@ -65,11 +64,7 @@ def load(config: Config) -> tuple[Inputs, PyTree | Callable[[jax.Array], PyTree]
     feed = Feed(config, tokenizer, size)
     if decoder:
         feed.require_vocabulary(decoder.vocab_size)
-    config = dataclasses.replace(config, steps=feed.steps)
-    frozen = decoder.is_frozen if decoder and decoder.lora else None
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The optimizer passed to")  # it is the config's own
-        engine = initialize(model, factories.optimizer(config), config, frozen=frozen)
+    engine = initialize(model, config=dataclasses.replace(config, steps=feed.steps))
     flops = decoder.flops_per_token(data.length) if decoder else 6 * _count(params)
     return Inputs(engine, decoder, tokenizer, feed, flops), params
 
@@ -91,7 +86,7 @@ def write_config(workdir: Path, config: Config) -> Path:
 def _model(config: Config, tokenizer: tokenizers.Tokenizer) -> tuple[Any, PyTree]:
     settings, precision, vocab_size = config.model, config.precision, tokenizer.vocab_size
     if settings.factory:
-        return factories.model(settings.factory, config, vocab_size)
+        return _own_model(settings.factory, config, vocab_size)
     if settings.pretrained:
         # A frozen base is kept in the compute type, so the host need not hold it any wider.
         is_narrow = config.lora.rank and precision.dtype != "fp32" and not precision.keep_fp32
@@ -117,6 +112,19 @@ def _model(config: Config, tokenizer: tokenizers.Tokenizer) -> tuple[Any, PyTree
             model, embed_dropout=rate, attention_dropout=rate, residual_dropout=rate
         )
     return model, params
+
+
+def _own_model(factory: Code, config: Config, vocab_size: int) -> tuple[Any, PyTree]:
+    """The model, and its first weights or the function that makes them."""
+    made = factory.build(config=config, vocab_size=vocab_size)
+    if isinstance(made, Decoder):
+        return made, made.init
+    if not (isinstance(made, tuple) and len(made) == 2 and callable(made[0])):
+        raise ConfigError(
+            f"model.factory={factory} gives {made!r:.60}. Return (model, params): a loss function "
+            "or a Chain, and its weights or a function of a key that makes them."
+        )
+    return made
 
 
 def _with_lora(config: Config, model: Any, params: PyTree) -> tuple[Decoder, PyTree]:

@@ -1,4 +1,4 @@
-"""The user's own model and optimizer, from the settings that name them."""
+"""The user's own optimizer, from the setting that names it."""
 
 from typing import Any
 
@@ -7,25 +7,10 @@ import optax
 from jzero.config import code
 from jzero.config.schema import Config, Optimizer, Schedule
 from jzero.errors import ConfigError, warn
-from jzero.models.decoder import Decoder
 from jzero.optim import schedules
-from jzero.paths import PyTree
 
 
-def model(factory: code.Code, config: Config, vocab_size: int) -> tuple[Any, PyTree]:
-    """The model, and its first weights or the function that makes them."""
-    made = factory.build(config=config, vocab_size=vocab_size)
-    if isinstance(made, Decoder):
-        return made, made.init
-    if not (isinstance(made, tuple) and len(made) == 2 and callable(made[0])):
-        raise ConfigError(
-            f"model.factory={factory} gives {made!r:.60}. Return (model, params): a loss function "
-            "or a Chain, and its weights or a function of a key that makes them."
-        )
-    return made
-
-
-def optimizer(config: Config) -> optax.GradientTransformation | None:
+def own_optimizer(config: Config) -> optax.GradientTransformation | None:
     """None stands for the built-in optimizer of `optimizer.name`."""
     if (factory := config.optimizer.factory) is None:
         return None
