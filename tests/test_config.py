@@ -78,7 +78,7 @@ def test_override_reaches_settings_that_refer_to_it(tmp_path):
 
 
 def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs" / "settings.md").read_text()
+    manual = (ROOT / "docs" / "settings.md").read_text().partition("## Every setting")[2]
     rows = [
         f"| `{name}` | `{field.default!r}` | {field.metadata['doc']} |"
         for name, _, field in files.all_settings()
