@@ -2,8 +2,9 @@
 
     python scripts/deepspeed_corpus.py FOLDER [--no_training]
 
-Batch sizes and paths are overridden, and "auto" is filled in. If the folder has an expected.json,
-each file is checked against its entry there. The exit code is 1 if anything differs or fails.
+Batch sizes, paths and the size of a ZeRO++ host are overridden, and "auto" is filled in. If the
+folder has an expected.json, each file is checked against its entry there. The exit code is 1 if
+anything differs or fails.
 """
 
 import argparse

@@ -169,6 +169,8 @@ def test_broken_gin_file(text, message, tmp_path):
 def test_gin_binding_that_nothing_uses_gets_a_warning():
     with pytest.warns(jzero.JzeroWarning, match="nothing refers to @optax.adamw"):
         files.load(gin_params=["optax.adamw.b1 = 0.8", "Optimizer.factory = @optax.sgd"])
+    with pytest.warns(jzero.JzeroWarning, match="Nothing uses the gin macros steps,"):
+        files.load(gin_params=["steps = 5", "N = 1", "Config.seed = %N", "Config.seed = 2"])
 
 
 def test_python_config_with_an_argument_and_one_that_holds_itself(tmp_path):

@@ -89,6 +89,7 @@ def test_deepspeed_file_as_people_write_it(encoding, tmp_path):
         ),
         ({"scheduler": {"params": {"warmup_num_steps": 1}}}, "has no type"),
         ({"bf16": {"enabled": True}}, "both true"),
+        ({"tensor_parallel": {"autotp_size": 2, "tp_size": 4}}, "another key says 2"),
     ],
 )
 def test_what_jzero_lacks_is_refused_by_name(changes, message):
@@ -171,6 +172,12 @@ def test_changed_default_is_followed_and_said_once():
     assert len(caught) == 1
 
 
+def test_schedule_that_passes_over_the_optimizers_rate_says_so():
+    with pytest.warns(jzero.JzeroWarning, match="warmup_max_lr to 0.0003"):
+        config = Config.from_deepspeed(DEEPSPEED | {"scheduler": {"type": "WarmupDecayLR"}})
+    assert config.optimizer.lr == 1e-3
+
+
 NVME = {"device": "NVMe", "nvme_path": "/swap"}
 
 
@@ -212,6 +219,10 @@ NVME = {"device": "NVMe", "nvme_path": "/swap"}
             {"precision.dtype": "bf16"},
         ),
         ({"fp16": {"enabled": True, "min_loss_scale": 0}}, {"loss_scale.minimum": 2**-24}),
+        (
+            {"scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto"}}},
+            {"optimizer.lr": 3e-4},
+        ),
         ({"communication_data_type": "float32"}, {"precision.reduce_dtype": "fp32"}),
         ({"amp": {"opt_level": "O1"}, "compression_training": {"a": {"enabled": False}}}, {}),
         (
@@ -234,6 +245,7 @@ def test_key_is_honoured(content, settings):
         (zero(stage=2, offload_param={"device": "cpu"}), "only at ZeRO stage 3"),
         (zero(stage=2, zero_quantized_weights=True), "only at stage 3"),
         (zero(stage=2, offload_optimizer={"devcie": "cpu"}), "mean .*offload_optimizer.device'"),
+        ({"pipeline": {"partition": "type:Block"}}, "no effect in jzero: pipeline.partition"),
         ({"overlap_comm": True}, "mean 'zero_optimization.overlap_comm'"),
         (zero(stage=2, sub_group_size=1), "no effect in jzero: zero_optimization.sub_group_size"),
     ],

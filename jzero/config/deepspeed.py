@@ -73,6 +73,7 @@ class _Reader:
         self.unfilled: list[str] = []
         self.defaulted: list[str] = []
         self.lacking: list[str] = []
+        self.has_rate = False  # whether the file's optimizer has one of its own
 
     def result(self) -> Settings:
         if self.defaulted:
@@ -184,11 +185,16 @@ class _Reader:
             file.idle.append(key)
         if not file.take_as("tensor_parallel.enabled", bool, True):
             file.take_block("tensor_parallel")
+        sizes: Settings = {}
         for key, name in keys.MESH.items():
-            if (size := file.take_as(key, int, 0)) > 1:
-                self.settings[name] = size
-        if (split := file.take(key := "pipeline.partition")) is not None:
-            self.put("pipeline.split", key, "cost" if str(split).lower() == "best" else split)
+            if (size := file.take_as(key, int, 0)) > 1 and sizes.setdefault(name, size) != size:
+                file.problems.append(f"{key} is {size}, but another key says {sizes[name]}.")
+        self.settings |= sizes
+        split = file.take_as(key := "pipeline.partition", str, "").lower()
+        if split.startswith("type:"):  # it names a class of PyTorch layers
+            file.idle.append(key)
+        elif split:
+            self.put("pipeline.split", key, "cost" if split == "best" else split)
         if file.take_as("pipeline.activation_checkpoint_interval", int, 0) > 0:
             self.settings["recompute"] = "full"
 
@@ -317,6 +323,7 @@ class _Reader:
         self.settings["optimizer.name"] = name
         if name == "adagrad":
             self.settings["optimizer.lr"] = 1e-2
+        self.has_rate = not is_auto(file.unread.get("optimizer.params.lr") or "auto")
         for key, field in params.items():
             self.carry(f"optimizer.{field}", f"optimizer.params.{key}")
         if name == "muon" and (key := "optimizer.params.muon_lr") in file.unread:
@@ -333,13 +340,21 @@ class _Reader:
         if (kind := self.kind_of("scheduler", keys.SCHEDULERS)) is None:
             return
         file, (name, params) = self.file, keys.SCHEDULERS[kind]
+        rate, peak = self.settings.get("optimizer.lr"), "scheduler.params.warmup_max_lr"
         self.clear("schedule.")
         self.settings |= {"schedule.name": name, **keys.SCHEDULE_DEFAULTS.get(name, {})}
-        if name == "warmup" and "scheduler.params.warmup_max_lr" not in file.unread:
+        if name == "warmup" and peak not in file.unread:
             file.notes.append(
                 "DeepSpeed's default has changed: without warmup_max_lr, WarmupLR now rises to the "
                 "optimizer's rate, and so does jzero. Older releases rose to 1e-3."
             )
+        elif name == "warmup_decay" and peak not in file.unread and rate not in (None, 1e-3):
+            file.notes.append(
+                "Without warmup_max_lr, WarmupDecayLR rises to 1e-3, as in DeepSpeed. "
+                f"To use the optimizer's rate, set {peak} to {rate}."
+            )
+        elif self.has_rate and is_auto(file.unread.get(peak)):
+            file.unread[peak] = rate
         if name == "one_cycle":
             self.settings["schedule.beta1_range"] = (
                 file.take_as("scheduler.params.cycle_min_mom", float, 0.8),

@@ -16,6 +16,7 @@ TUNABLE = {
     "zero_optimization.stage3_param_persistence_threshold": "zero.keep_whole_below",
     "pipeline.stages": "pipeline.stages",
     "pipeline.schedule": "pipeline.schedule",
+    "pipeline.chunks": "pipeline.chunks",
     "communication_data_type": "precision.reduce_dtype",
     "data_types.grad_accum_dtype": "precision.grad_dtype",
     "data_types.keep_in_fp32_modules": "precision.keep_fp32",

@@ -16,6 +16,10 @@ Settings = dict[str, Any]  # flat, by dotted name
 FilePath = str | os.PathLike[str]
 
 MAX_BYTES, MAX_DEPTH = 1_000_000, 50
+_CUT_OFF = (
+    "it ends with a bracket or quote still open. Either one is missing, or a value such as True "
+    "or .5, which is not JSON, has taken the rest of its line"
+)
 
 
 def too_large(name: object) -> ConfigError:
@@ -71,7 +75,7 @@ def read_json(path: FilePath) -> Mapping[str, Any]:
         raise
     except hjson.HjsonDecodeError as cause:
         is_cut_off = not cause.doc[cause.pos :].strip()
-        reason = "it ends with a bracket or quote still open" if is_cut_off else cause.msg
+        reason = _CUT_OFF if is_cut_off else cause.msg
         raise ConfigError(f"{path}, line {cause.lineno}, is not JSON: {reason}.") from cause
     except RecursionError:
         raise too_deep(path) from None

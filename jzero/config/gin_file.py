@@ -38,10 +38,14 @@ class _Binding:
 
 
 class _Values(config_parser.ParserDelegate):
+    def __init__(self) -> None:
+        self.macros_named: set[str] = set()
+
     def configurable_reference(self, name: str, evaluate: bool) -> _Reference:
         return _Reference(name, evaluate)
 
     def macro(self, name: str) -> _Macro:
+        self.macros_named.add(name)
         return _Macro(name)
 
 
@@ -67,6 +71,7 @@ class _Reader:
         self._places: dict[_Binding, str] = {}
         self._used: set[_Binding] = set()
         self._macros: dict[str, Any] = {}
+        self._values = _Values()
         self._modules: list[str] = []
         self._aliases: dict[str, str] = {}
         self._needs_imports = False  # whether a value names something that an import registers
@@ -77,7 +82,7 @@ class _Reader:
         source = sources[-1]
         self._grow(len(text))
         try:
-            statements = list(config_parser.ConfigParser(text, _Values()))
+            statements = list(config_parser.ConfigParser(text, self._values))
         except Exception as cause:  # gin passes on the errors of Python's tokenizer
             if isinstance(cause, RecursionError) or "too many nested" in str(cause):
                 raise documents.too_deep(source) from None
@@ -135,6 +140,11 @@ class _Reader:
                     settings[name] = _as_code(settings[name])
         if setup := self._setup():
             settings["setup"] = setup
+        if idle := sorted(self._macros.keys() - self._values.macros_named):
+            warn(
+                f"Nothing uses the gin macros {', '.join(idle)}, so they have no effect. "
+                "A setting needs its group, as in Config.steps or Zero.stage."
+            )
         return documents.flatten(settings)
 
     def _setup(self) -> tuple[Code, ...]:
