@@ -42,7 +42,7 @@ class Tokenizer(abc.ABC):
 
     def files(self) -> dict[str, str]:
         """The text of each of its Hugging Face files, by name."""
-        return {}
+        return {_TEMPLATE: self.chat_templates["default"]} if self.chat_templates else {}
 
     def use_chat_template(self, template: str) -> None:
         """In `files` too, so that an exported model is prompted as it was trained."""
