@@ -75,9 +75,9 @@ class Compress(Section):
 
 _ONE_BIT = {"betas", "eps", "freeze_step", "bias_correction"}
 _OPTIMIZER_USES = {
-    "adam": {"betas", "eps"},
-    "adamw": {"betas", "eps"},
-    "lamb": {"betas", "eps", "min_trust", "max_trust"},
+    "adam": {"betas", "eps", "bias_correction"},
+    "adamw": {"betas", "eps", "bias_correction"},
+    "lamb": {"betas", "eps", "bias_correction", "min_trust", "max_trust"},
     "lion": {"betas"},
     "adagrad": {"eps"},
     "sgd": {"momentum", "nesterov"},
@@ -126,7 +126,7 @@ class Optimizer(Section):
         100000, "1-bit optimizers: the updates after which the second moment freezes.", least=1
     )
     bias_correction: bool = setting(
-        True, "1-bit optimizers: correct the moments as adamw and lamb do. DeepSpeed never does."
+        True, "For every adam and lamb: correct the moments for their start at zero."
     )
     trust_beta: float = setting(0.9, "onebit_lamb: decay rate of the mean trust ratio.", least=0)
     min_factor: float = setting(0.5, "onebit_lamb: the lowest factor on the frozen ratio.", least=0)
@@ -162,6 +162,8 @@ class Optimizer(Section):
                     f"optimizer.min_{name}={low} is above max_{name}={high}. "
                     "Lower the one or raise the other."
                 )
+        if self.max_sync_interval == 1:
+            self._refuse("sync_doubling", "optimizer.max_sync_interval=1")
         if self.trust_beta >= 1:
             raise ConfigError(f"optimizer.trust_beta is {self.trust_beta}. Set it under 1.")
         if self.nesterov and not self.momentum:

@@ -6,11 +6,11 @@ import jax
 import optax
 
 from jzero.config.schema import Config, Optimizer
-from jzero.errors import ConfigError
 from jzero.optim import schedules, transforms
+from jzero.optim.one_bit import OneBit
 from jzero.paths import PyTree, map_with_paths
 
-_WITH_BETAS = ("adam", "adamw", "lamb", "lion", "muon")
+_WITHOUT_BETAS = ("adagrad", "sgd")
 _NOT_HIDDEN = ("embed", "lm_head")  # Muon leaves matrices with these in their path to Adam
 
 
@@ -18,18 +18,33 @@ def build_optimizer(
     config: Config, shapes: PyTree, stacked: PyTree
 ) -> optax.GradientTransformation:
     """`shapes` is the tree to train; `stacked` says which of its leaves have a layer axis."""
-    settings, schedule = config.optimizer, config.schedule
-    b1, b2 = settings.betas
-    scheduled = {"learning_rate": schedules.learning_rate(config)}
-    if schedule.name == "one_cycle" and schedule.cycle_beta1 and settings.name in _WITH_BETAS:
-        scheduled["b1"], b2 = schedules.cycled_beta1(schedule), 0.99
+    settings, (scheduled, b2) = config.optimizer, _scheduled(config)
 
-    def at(learning_rate: Any, b1: Any = b1) -> optax.GradientTransformation:
+    def at(learning_rate: Any, b1: Any = settings.betas[0]) -> optax.GradientTransformation:
+        if settings.is_one_bit:
+            one_bit = _one_bit(settings, b2, shapes, stacked, learning_rate, b1)
+            return optax.GradientTransformation(one_bit.init, one_bit.update)
         rule = _rule(settings, b1, b2, shapes, stacked)
         return optax.chain(rule, optax.scale_by_learning_rate(learning_rate))
 
     constant = () if "b1" in scheduled else ("b1",)
     return optax.inject_hyperparams(at, static_args=constant)(**scheduled)
+
+
+def one_bit_rule(config: Config, shapes: PyTree, stacked: PyTree, count: Any) -> OneBit:
+    """The rule that `build_optimizer`'s 1-bit optimizer applies after `count` updates."""
+    scheduled, b2 = _scheduled(config)
+    b1 = scheduled["b1"](count) if "b1" in scheduled else config.optimizer.betas[0]
+    return _one_bit(config.optimizer, b2, shapes, stacked, scheduled["learning_rate"](count), b1)
+
+
+def _scheduled(config: Config) -> tuple[dict[str, optax.Schedule], float]:
+    """What changes with the count of updates, and beta2."""
+    schedule, scheduled = config.schedule, {"learning_rate": schedules.learning_rate(config)}
+    cycles = schedule.name == "one_cycle" and schedule.cycle_beta1
+    if cycles and config.optimizer.name not in _WITHOUT_BETAS:
+        return scheduled | {"b1": schedules.cycled_beta1(schedule)}, 0.99
+    return scheduled, config.optimizer.betas[1]
 
 
 def learning_rate_in(optimizer_state: PyTree) -> jax.Array | None:
@@ -40,18 +55,38 @@ def learning_rate_in(optimizer_state: PyTree) -> jax.Array | None:
     return rates[0] if len(rates) == 1 else None
 
 
+def _are_matrices(shapes: PyTree, stacked: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, is_stack: leaf.ndim - is_stack >= 2, shapes, stacked)
+
+
+def _decay_rates(settings: Optimizer, is_matrix: PyTree) -> PyTree:
+    every = not settings.decay_matrices_only
+    return jax.tree.map(lambda flag: (flag or every) * settings.weight_decay, is_matrix)
+
+
+def _eps(settings: Optimizer) -> float:
+    default = 1e-10 if settings.name == "adagrad" else 1e-8
+    return default if settings.eps is None else settings.eps
+
+
+def _one_bit(
+    settings: Optimizer, b2: float, shapes: PyTree, stacked: PyTree, rate: Any, b1: Any
+) -> OneBit:
+    decay = _decay_rates(settings, _are_matrices(shapes, stacked))
+    return OneBit(settings, rate, b1, b2, _eps(settings), decay, stacked)
+
+
 def _rule(
     settings: Optimizer, b1: Any, b2: float, shapes: PyTree, stacked: PyTree
 ) -> optax.GradientTransformation:
     """From gradients to the direction that the learning rate scales."""
-    is_matrix = jax.tree.map(lambda leaf, is_stack: leaf.ndim - is_stack >= 2, shapes, stacked)
-    decays = jax.tree.map(lambda flag: flag or not settings.decay_matrices_only, is_matrix)
-    decay = optax.identity()
+    is_matrix, eps = _are_matrices(shapes, stacked), _eps(settings)
+    rates, decay = _decay_rates(settings, is_matrix), optax.identity()
     if settings.weight_decay:
+        decays = jax.tree.map(bool, rates)
         decay = optax.add_decayed_weights(settings.weight_decay, lambda _: decays)
-    default_eps = 1e-10 if settings.name == "adagrad" else 1e-8
-    eps = default_eps if settings.eps is None else settings.eps
-    adam = optax.scale_by_adam(b1, b2, eps)
+    corrects = settings.bias_correction
+    adam = (optax.scale_by_adam if corrects else transforms.scale_by_uncorrected_adam)(b1, b2, eps)
     match settings.name:
         case "adam":
             return optax.chain(decay, adam)
@@ -66,12 +101,10 @@ def _rule(
         case "sgd":
             return decay
         case "lamb":
-            rates = jax.tree.map(lambda flag: flag * settings.weight_decay, decays)
             bounds = settings.min_trust, settings.max_trust
-            return transforms.scale_by_lamb(b1, b2, eps, rates, bounds, stacked)
-        case "muon":
+            return transforms.scale_by_lamb(b1, b2, eps, rates, bounds, stacked, corrects)
+        case _:
             return _muon(settings, adam, decay, is_matrix, stacked)
-    raise ConfigError(f"The engine cannot run optimizer.name={settings.name} yet.")
 
 
 def _muon(

@@ -28,30 +28,54 @@ def scale_by_adagrad(eps: float) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda p: AdagradState(optax.tree.zeros_like(p)), update)
 
 
+def scale_by_uncorrected_adam(b1: Any, b2: float, eps: float) -> optax.GradientTransformation:
+    def update(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+        mu = optax.tree.update_moment(grads, state.mu, b1, 1)
+        nu = optax.tree.update_moment(grads, state.nu, b2, 2)
+        updates = jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + eps), mu, nu)
+        return updates, optax.ScaleByAdamState(optax.safe_increment(state.count), mu, nu)
+
+    return optax.GradientTransformation(optax.scale_by_adam().init, update)
+
+
+def layer_norms(array: jax.Array, is_stack: bool) -> jax.Array:
+    return jnp.sqrt(jnp.sum(array * array, tuple(range(is_stack, array.ndim)), keepdims=True))
+
+
+def trust_ratio(above: jax.Array, below: jax.Array, bounds: tuple[float, float]) -> jax.Array:
+    """Of two norms; 1 if either is 0."""
+    return jnp.where((above == 0) | (below == 0), 1, jnp.clip(above / below, *bounds))
+
+
 def scale_by_lamb(
-    b1: Any, b2: float, eps: float, decay: PyTree, bounds: tuple[float, float], stacked: PyTree
+    b1: Any,
+    b2: float,
+    eps: float,
+    decay: PyTree,
+    bounds: tuple[float, float],
+    stacked: PyTree,
+    corrects: bool,
 ) -> optax.GradientTransformation:
     """LAMB as in DeepSpeed's kernel, with a trust ratio for each layer of a stack.
 
     u = m / (sqrt(v) + eps) + decay * w, from uncorrected moments. The update is
     sqrt(1 - b2^t) / (1 - b1^t) * clip(|w| / |u|, bounds) * u, with a ratio of 1 if a norm is 0.
+    Unless it `corrects`, the first factor is left out.
     """
 
-    def one(w: jax.Array, m: jax.Array, v: jax.Array, decay: float, is_stack: bool) -> jax.Array:
-        u = m / (jnp.sqrt(v) + eps) + decay * w
-        axes = tuple(range(is_stack, w.ndim))
-        w_norm, u_norm = (jnp.sqrt(jnp.sum(x * x, axes, keepdims=True)) for x in (w, u))
-        return u * jnp.where((w_norm == 0) | (u_norm == 0), 1, jnp.clip(w_norm / u_norm, *bounds))
+    adam = scale_by_uncorrected_adam(b1, b2, eps)
+
+    def one(w: jax.Array, direction: jax.Array, decay: float, is_stack: bool) -> jax.Array:
+        u = direction + decay * w
+        return u * trust_ratio(layer_norms(w, is_stack), layer_norms(u, is_stack), bounds)
 
     def update(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
-        mu = optax.tree.update_moment(grads, state.mu, b1, 1)
-        nu = optax.tree.update_moment(grads, state.nu, b2, 2)
-        count = optax.safe_increment(state.count)
-        updates = jax.tree.map(one, params, mu, nu, decay, stacked)
-        correction = jnp.sqrt(1 - b2**count) / (1 - b1**count)
-        return optax.tree.scale(correction, updates), optax.ScaleByAdamState(count, mu, nu)
+        directions, state = adam.update(grads, state)
+        updates = jax.tree.map(one, params, directions, decay, stacked)
+        correction = jnp.sqrt(1 - b2**state.count) / (1 - b1**state.count) if corrects else 1
+        return optax.tree.scale(correction, updates), state
 
-    return optax.GradientTransformation(optax.scale_by_adam().init, update)
+    return optax.GradientTransformation(adam.init, update)
 
 
 def orthogonalize(stacked: PyTree) -> optax.GradientTransformation:
