@@ -77,7 +77,12 @@ def plain_loop(model, params, optimizer, batches, micro=None, clip=0.0, frozen=N
 
 
 def make_engine(model, optimizer=None, stage=3, devices=8, micro=None, frozen=None, **settings):
-    """An engine whose steps take any number of micro-batches of `micro` rows."""
+    """An engine whose steps take any number of micro-batches of `micro` rows.
+
+    A dict for `optimizer` stands for the config's settings.
+    """
+    if isinstance(optimizer, dict):
+        settings["optimizer"], optimizer = optimizer, None
     if micro:
         settings["batch"] = {"micro": micro, "accumulation": 1024}
     settings["zero"] = {"stage": stage, **settings.get("zero", {})}

@@ -10,6 +10,8 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jzero.chain.chain import Chain, as_chain, bind
+from jzero.compress.limits import check_compression
+from jzero.compress.traffic import Traffic, read_traffic
 from jzero.config import batch as batch_rules
 from jzero.config.schema import Batch, Config, Offload, Optimizer, Schedule
 from jzero.engine import batches
@@ -23,7 +25,7 @@ from jzero.models.lora import frozen_under_lora
 from jzero.offload.folder import SwapFolder
 from jzero.offload.limits import warn_of_limits
 from jzero.offload.swap import SwapSpace
-from jzero.optim import schedules
+from jzero.optim import phases, schedules
 from jzero.optim.factory import own_optimizer
 from jzero.paths import PyTree, is_function, leaf_paths
 from jzero.pipeline.partition import partition
@@ -89,6 +91,7 @@ def initialize(
         )
     mesh = make_mesh(devices, config)
     job.agree_on_mesh(mesh)
+    check_compression(config, mesh)
     # Where the layers are known already, a pipeline that cannot work is refused now, not in `init`.
     shapes = {} if chain is not model else chain.param_shapes()
     if config.pipeline.stages > 1 and shapes is not None:
@@ -117,6 +120,11 @@ def _check_optimizer(optimizer: Any, config: Config) -> None:
         raise InputError(
             f"optimizer is {optimizer!r:.60}. Pass an optax transformation such as "
             "optax.adamw(1e-3), or None for the config's."
+        )
+    elif config.optimizer.is_one_bit:
+        raise ConfigError(
+            f"optimizer.name={config.optimizer.name} cannot compress for the optimizer passed to "
+            "`initialize`. Pass optimizer=None, or take the 1-bit optimizer out of the config."
         )
     elif (config.optimizer, config.schedule) != (Optimizer(), Schedule()):
         warn(
@@ -181,7 +189,8 @@ class Engine:
         batch, rows = self._checked(batch)
         micro = batch_rules.training_micro(self.config.batch, self._devices, rows)
         self._check_state(state)
-        new, metrics, health = self._run(self._program.step, state, batch, micro)
+        phase = self._program.compression.phase_of(state)
+        new, metrics, health = self._run(self._program.step, state, batch, micro, phase)
         state = self._program.keeper.returned(state, new)
         # Waiting for the step before this one keeps the device busy, and still tells whether
         # this one can be fatal. It also bounds the queue, which JAX 0.10's CPU backend needs.
@@ -193,11 +202,24 @@ class Engine:
 
     def lower(self, state: State, batch: PyTree) -> jax.stages.Lowered:
         """The program of `step`, for its HLO or `.compile().memory_analysis()`. Shapes suffice."""
+        return self._traced(state, batch).lower()
+
+    def traffic(self, state: State, batch: PyTree, phase: str | None = None) -> Traffic:
+        """The bytes that a device sends in `step`, read from its program. Shapes suffice.
+
+        For a 1-bit optimizer, `phase` names another phase than the state's, such as "momentum".
+        """
+        traced = self._traced(state, batch, phase)
+        return read_traffic(traced, self._mesh, self.config.compress.host_size)
+
+    def _traced(self, state: State, batch: PyTree, phase: str | None = None) -> Any:
         batch, rows = self._checked(batch)
         micro = batch_rules.training_micro(self.config.batch, self._devices, rows)
         self._check_state(state)
-        batch = batches.shapes(batch, self._program.rows)
-        return self._program.step.lower(self._program.keeper.passed(state), batch, micro)
+        program, settings = self._program, self.config.optimizer
+        chosen = phases.named(settings, phase) if phase else program.compression.phase_of(state)
+        batch = batches.shapes(batch, program.rows)
+        return program.step.trace(program.keeper.passed(state), batch, micro, chosen)
 
     def evaluate(self, state: State, batch: PyTree) -> Metrics:
         """`loss` and `aux` of a batch of any size that the devices divide. The key is None."""

@@ -10,8 +10,8 @@ from jax import lax
 from jzero.chain.chain import Key
 from jzero.chain.loss import Terms, weights_of
 from jzero.config.schema import Config
+from jzero.engine.compression import Route
 from jzero.graph import reads_first_argument
-from jzero.layout.layout import Tensor
 from jzero.layout.mesh import DATA, PIPE
 from jzero.offload.plan import MEMORIES
 from jzero.paths import PyTree
@@ -20,7 +20,7 @@ from jzero.pipeline.executor import Executor, GradientExecutor
 from jzero.pipeline.partition import Partition
 from jzero.pipeline.schedules import make_table
 from jzero.zero.reduction import DenseReduction, Gradients
-from jzero.zero.segments import ShardedLink, Shards
+from jzero.zero.segments import ShardedLink
 
 
 class Passes:
@@ -33,15 +33,14 @@ class Passes:
         self,
         links: Sequence[ShardedLink],
         partition: Partition,
-        tensors: Sequence[Tensor],
-        weights: Shards,
+        route: Route,
         batches: PyTree,
         key: Key,
     ) -> None:
         self._links, self._partition, self._batches = links, partition, batches
         self._count = len(jax.tree.leaves(batches)[0])
-        self._exchange = Exchange(tensors, partition)
-        self._shards = self._exchange.fetch(weights)
+        self._exchange, self._sums = Exchange(route.tensors, partition), route.sums
+        self._shards = route.gathers.ahead(self._exchange.fetch(route.weights), self._exchange.home)
         # A micro-batch's key comes from its place in the global batch.
         places = lax.axis_index(DATA) * self._count + jnp.arange(self._count)
         self._keys = None if key is None else jax.vmap(jax.random.fold_in, (None, 0))(key, places)
@@ -52,7 +51,7 @@ class Passes:
 
     def backward(self, config: Config, scale: jax.Array) -> tuple[Terms, Gradients]:
         """The loss, and `scale` times its gradient, tiled like the optimizer state."""
-        reduction = DenseReduction(self._exchange.tensors, self._exchange.home)
+        reduction = DenseReduction(self._exchange.tensors, self._exchange.home, self._sums)
         # Starting from scale / count, rather than dividing at the end, keeps fp16 sums in range.
         totals, counts = self._ahead()
         d_totals = scale * weights_of(counts)

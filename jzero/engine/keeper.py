@@ -61,6 +61,12 @@ class Keeper:
             master.append(self.place(leaf, tensor.optimizer, FP32) if tensor.has_master else None)
         return tuple(weights), tuple(master)
 
+    def zero_buffers(self) -> dict[str, Any]:
+        return {
+            name: self.place(np.broadcast_to(np.zeros((), dtype), tiling.shape), tiling, dtype)
+            for name, (tiling, dtype) in self._layout.buffers.items()
+        }
+
     def require_room(self) -> None:
         """For one more state on the disk."""
         if self._space is not None:

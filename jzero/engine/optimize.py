@@ -1,6 +1,8 @@
 """From summed gradients to new weights: unscale, clip, update, or skip."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +12,7 @@ import optax
 from jzero.config.schema import Config
 from jzero.engine.state import State, best_copies, tilings_of
 from jzero.errors import InputError, warn
-from jzero.graph import Graph
+from jzero.graph import Graph, Value
 from jzero.layout.layout import FP32, Layout
 from jzero.layout.tiling import Tiling
 from jzero.offload.plan import place_optimizer
@@ -34,6 +36,13 @@ class _Arrays(NamedTuple):
     master: dict[int, Any]
     weights: dict[int, Any]  # the 16-bit copies
     moments: tuple[Any, ...]
+
+
+class _Traced(NamedTuple):
+    flow: Dataflow
+    writes: list[Write]
+    report: Report
+    moments: tuple[Value, ...]  # before the update
 
 
 class ShardedOptimizer:
@@ -60,21 +69,30 @@ class ShardedOptimizer:
         _, later = jax.eval_shape(self._step_optimizer, params, state, params, scalar)
         moments = list(map(_settled, jax.tree.leaves(state), jax.tree.leaves(later)))
         copies = shapes({i: t.dtype for i, t in trained.items() if t.has_master})
+        self._shapes = _Arrays(master, copies, tuple(moments))
         grads = shapes({i: t.grad_dtype for i, t in trained.items()})
-        args = (_Arrays(master, copies, tuple(moments)), grads, scalar, scalar)
-
-        graph = Graph(self._update_plainly, *args)
-        old, grads, _, _ = graph.in_tree.unflatten(graph.inputs)
-        new, self._report = graph.out_tree.unflatten(graph.outputs)
-        self._writes = jax.tree.leaves(jax.tree.map(Write, new, old))
-        self._flow = Dataflow(
-            graph,
-            leaves=[(grads[i], old.master[i]) for i in trained],
-            tilings=[tensor.optimizer for tensor in trained.values()],
-            same=[(write.value, write.over) for write in self._writes],
-        )
-        tiled = tuple((self._flow.tiling(value), value.dtype) for value in old.moments)
+        self._from_sums = self._trace(self._update_plainly, grads)
+        self._flow = self._from_sums.flow
+        tiled = tuple((self._flow.tiling(value), value.dtype) for value in self._from_sums.moments)
         self.layout = place_optimizer(dataclasses.replace(layout, moments=tiled), config.offload)
+
+    @functools.cached_property
+    def _from_clipped(self) -> _Traced:
+        return self._trace(self._update_clipped, self._shapes.master)
+
+    def _trace(self, update: Callable[..., Any], grads: Gradients) -> _Traced:
+        scalar = jax.ShapeDtypeStruct((), FP32)
+        graph = Graph(update, self._shapes, grads, scalar, scalar)
+        old, grads, _, _ = graph.in_tree.unflatten(graph.inputs)
+        new, report = graph.out_tree.unflatten(graph.outputs)
+        writes = jax.tree.leaves(jax.tree.map(Write, new, old))
+        flow = Dataflow(
+            graph,
+            leaves=[(grads[i], old.master[i]) for i in self._trained],
+            tilings=[tensor.optimizer for tensor in self._trained.values()],
+            same=[(write.value, write.over) for write in writes],
+        )
+        return _Traced(flow, writes, report, old.moments)
 
     def _as_tree(self, arrays: dict[int, Any]) -> PyTree:
         return self.layout.trainable_tree(map(arrays.get, range(len(self.layout.tensors))))
@@ -100,6 +118,11 @@ class ShardedOptimizer:
         norm = jnp.sqrt(sum(jnp.sum(g * g) for g in grads.values()))
         if self._clip_norm:
             grads = optax.tree.scale(jnp.minimum(1, self._clip_norm / (norm + 1e-6)), grads)
+        return self._update_clipped(old, grads, loss, norm)
+
+    def _update_clipped(
+        self, old: _Arrays, grads: Gradients, loss: jax.Array, norm: jax.Array
+    ) -> tuple[_Arrays, Report]:
         params, state = self._as_tree(old.master), self.state_tree.unflatten(old.moments)
         updates, state = self._step_optimizer(self._as_tree(grads), state, params, loss)
         finite = jnp.isfinite(norm) & jnp.isfinite(loss)
@@ -138,18 +161,23 @@ class ShardedOptimizer:
         return tuple(jnp.asarray(x, dtype) for x, (_, dtype) in pairs)
 
     def update(
-        self, state: State, grads: Gradients, metrics: dict[str, Any]
+        self, state: State, grads: Gradients, metrics: dict[str, Any], norm: Any = None
     ) -> tuple[State, Report]:
-        """Per-shard. `grads` are scaled, and tiled like the optimizer state."""
-        args = (self._arrays(state), grads, metrics["loss"], state.scaling.scale)
+        """Per-shard. `grads` are scaled, and tiled like the optimizer state.
+
+        A reduction that has unscaled and clipped them already passes the `norm` that it found.
+        """
+        traced = self._from_sums if norm is None else self._from_clipped
+        number = state.scaling.scale if norm is None else norm
+        args = (self._arrays(state), grads, metrics["loss"], number)
         reduced = {i: tensor.optimizer for i, tensor in self._trained.items()}
         tilings = (self._arrays(tilings_of(self.layout)), reduced, Tiling(()), Tiling(()))
         inputs = zip(jax.tree.leaves(args, is_away), jax.tree.leaves(tilings), strict=True)
         with jax.named_scope("update"):
-            given = dict(zip(self._flow.graph.inputs, inputs, strict=True))
-            update = Update(self._flow, given, self._offload)
-            report = jax.tree.map(update.whole, self._report)
-            written = update.write(self._writes, earlier=(metrics, report))
+            given = dict(zip(traced.flow.graph.inputs, inputs, strict=True))
+            update = Update(traced.flow, given, self._offload)
+            report = jax.tree.map(update.whole, traced.report)
+            written = update.write(traced.writes, earlier=(metrics, report))
         new = jax.tree.unflatten(jax.tree.structure(tilings[0]), written)
         weights = new.master | new.weights
         return dataclasses.replace(

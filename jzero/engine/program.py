@@ -14,8 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 from jzero.chain.chain import Chain, Key, bind
 from jzero.chain.loss import Terms, weights_of
+from jzero.compress.plan import tile_for_compression
 from jzero.config.schema import Config
 from jzero.engine import staging
+from jzero.engine.compression import Compression, Route
 from jzero.engine.gradients import Passes
 from jzero.engine.keeper import Keeper
 from jzero.engine.optimize import ShardedOptimizer
@@ -28,6 +30,7 @@ from jzero.offload.plan import place_tensors
 from jzero.offload.swap import SwapSpace
 from jzero.optim.loss_scale import LossScaler
 from jzero.optim.optimizers import build_optimizer
+from jzero.optim.phases import Phase
 from jzero.paths import PyTree
 from jzero.pipeline.partition import Partition, partition, waits_for_batch
 from jzero.zero.segments import ShardedLink, traced_costs
@@ -68,20 +71,23 @@ class Program:
             config,
             mesh,
         )
-        layout = place_tensors(layout, config)
+        layout = place_tensors(tile_for_compression(layout, config), config)
         if optimizer is None:
             is_stack = layout.trainable_tree(t.parameter.stacked for t in layout.tensors)
             trained = layout.trainable_tree(jax.tree.leaves(shapes))
             optimizer = build_optimizer(config, trained, is_stack)
         self.optimizer = ShardedOptimizer(optimizer, layout, config)
         self.optimizer.warn_of_surprises()
-        self.layout = self.optimizer.layout
+        self.compression = Compression(config, self.optimizer, shapes)
+        self.layout, gathers = self.compression.layout, self.compression.gathers
         self._is_cut_late = waits_for_batch(self._partition.links, config.pipeline)
         if config.pipeline.stages > 1 and not self._is_cut_late:
             self._cut(self._partition)
         self.scaler = LossScaler(config)
-        on_stage = [tensor.on_stage() for tensor in layout.tensors]
-        self._links = [ShardedLink(k, on_stage, config.recompute) for k in self._partition.links]
+        self._links = [
+            ShardedLink(k, gathers.tensors, gathers, config.recompute)
+            for k in self._partition.links
+        ]
 
         self.keeper = keeper = Keeper(self.layout, self._stored_shapes(), swap)
         self.tilings, self.shardings, self.keep = keeper.tilings, keeper.shardings, keeper.keep
@@ -94,13 +100,13 @@ class Program:
             self._step,
             **inputs,
             out_shardings=(state, everywhere, everywhere),
-            static_argnums=2,
+            static_argnums=(2, 3),
             donate_argnums=0,
             compiler_options=options,
         )
         self.evaluate = jax.jit(self._evaluate, static_argnums=(2, 3), compiler_options=options)
         self.apply = jax.jit(self._apply, static_argnums=1)
-        fresh = dataclasses.replace(keeper.shardings, weights=(), master=())
+        fresh = dataclasses.replace(keeper.shardings, weights=(), master=(), buffers={})
         if keeper.is_off_device:
             fresh = dataclasses.replace(fresh, moments=())
         self._fresh = jax.jit(self._fresh_state, out_shardings=fresh)
@@ -122,8 +128,9 @@ class Program:
         """The state before the first step."""
         blank: Any = None
         stored = State(blank, blank, weights, master, (), blank)
+        given: Any = {"weights": weights, "master": master, "buffers": self.keeper.zero_buffers()}
         if not self.keeper.is_off_device:
-            return dataclasses.replace(self._fresh(stored), weights=weights, master=master)
+            return dataclasses.replace(self._fresh(stored), **given)
         graph = Graph(self.optimizer.init, jax.tree.leaves(self.shapes))
         results = staging.each_result(graph, self._loader(stored))
         moments = tuple(
@@ -132,9 +139,7 @@ class Program:
             else self.keeper.place(np.asarray(x), tiling, dtype)
             for x, (tiling, dtype) in zip(results, self.layout.moments, strict=True)
         )
-        return dataclasses.replace(
-            self._fresh(None), weights=weights, master=master, moments=moments
-        )
+        return dataclasses.replace(self._fresh(None), moments=moments, **given)
 
     def _stored(self, fn: Callable[..., PyTree]) -> Any:
         """`fn`, compiled to return the parameters that it makes as sharded `(weights, master)`."""
@@ -171,6 +176,7 @@ class Program:
             weights=tuple(like(t.parameter, t.dtype) for t in tensors),
             master=tuple(like(t.optimizer, FP32) if t.has_master else None for t in tensors),
             moments=tuple(like(*moment) for moment in self.layout.moments),
+            buffers={name: like(*buffer) for name, buffer in self.layout.buffers.items()},
         )
 
     def _per_shard(self, fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
@@ -193,26 +199,28 @@ class Program:
         self._partition = chosen
         self.layout = dataclasses.replace(self.layout, stages=tuple(chosen.describe()))
 
-    def _passes(self, state: State, batch: PyTree, micro: int, key: Key) -> Passes:
+    def _passes(self, route: Route, batch: PyTree, micro: int, key: Key) -> Passes:
         if self._is_cut_late:
             costs = traced_costs(self._links, jax.tree.map(lambda x: x[:micro], batch), key)
             self._cut(partition(self._partition.links, self._config.pipeline, costs))
         batches = jax.tree.map(lambda x: x.reshape(len(x) // micro, micro, *x.shape[1:]), batch)
-        return Passes(
-            self._links, self._partition, self.layout.tensors, state.weights, batches, key
-        )
+        return Passes(self._links, self._partition, route, batches, key)
 
     def _step(
-        self, state: State, batch: PyTree, micro: int
+        self, state: State, batch: PyTree, micro: int, phase: Phase = Phase.EXACT
     ) -> tuple[State, dict[str, Any], Health]:
-        step = functools.partial(self._shard_step, micro)
+        step = functools.partial(self._shard_step, micro, phase)
         return self._per_shard(step, (self.keeper.manual_specs, P(), P()))(state, batch)
 
-    def _shard_step(self, micro: int, state: State, batch: PyTree) -> tuple[State, Any, Health]:
-        passes = self._passes(state, batch, micro, _step_key(state))
+    def _shard_step(
+        self, micro: int, phase: Phase, state: State, batch: PyTree
+    ) -> tuple[State, Any, Health]:
+        route = self.compression.route(state, phase)
+        passes = self._passes(route, batch, micro, _step_key(state))
         terms, grads = passes.backward(self._config, state.scaling.scale)
         metrics = _loss_metrics(terms)
-        new, report = self.optimizer.update(state, grads, metrics)
+        state, grads, norm = route.finish(state, grads, metrics["loss"])
+        new, report = self.optimizer.update(state, grads, metrics, norm)
         scaling = self.scaler.update(state.scaling, report.skipped)
         health = Health(
             stuck=report.skipped & self.scaler.is_last_chance(state.scaling),
@@ -228,7 +236,8 @@ class Program:
     def _evaluate(self, state: State, batch: PyTree, micro: int, keyed: bool) -> dict[str, Any]:
         def evaluate(state: State, batch: PyTree) -> dict[str, Any]:
             key = _step_key(state) if keyed else None
-            return _loss_metrics(self._passes(state, batch, micro, key).forward())
+            route = self.compression.route(state, Phase.EXACT)
+            return _loss_metrics(self._passes(route, batch, micro, key).forward())
 
         return self._per_shard(evaluate, P())(state, batch)
 

@@ -35,6 +35,8 @@ class State:
     master: tuple[Any, ...]  # None where the weight is its own master copy, or is not trained
     moments: tuple[Any, ...]  # the leaves of the optimizer's state
     scaling: ScaleState
+    # Of a 1-bit optimizer: what each worker has to itself, such as its errors.
+    buffers: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def tilings_of(layout: Layout) -> State:
@@ -47,6 +49,7 @@ def tilings_of(layout: Layout) -> State:
         master=tuple(t.optimizer if t.has_master else None for t in layout.tensors),
         moments=tuple(tiling for tiling, _ in layout.moments),
         scaling=ScaleState(*[scalar] * len(ScaleState._fields)),
+        buffers={name: tiling for name, (tiling, _) in layout.buffers.items()},
     )
 
 

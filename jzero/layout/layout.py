@@ -67,6 +67,9 @@ class Layout:
     tensors: tuple[Tensor, ...]
     moments: tuple[tuple[Tiling, Any], ...] = ()  # each optimizer state array, with its dtype
     stages: tuple[str, ...] = ()  # in a pipeline, what each stage runs
+    # With compression: the state's buffers by name, and the weights that a step gathers ahead.
+    buffers: Mapping[str, tuple[Tiling, Any]] = dataclasses.field(default_factory=dict)
+    copies: tuple[tuple[Tiling, Any], ...] = ()
 
     def trainable_tree(self, leaves: Iterable[Any]) -> PyTree:
         """The user's tree as the optimizer sees it, with None for each leaf that is not trained."""
@@ -80,6 +83,8 @@ class Layout:
             "gradients": [(t.gradient, t.grad_dtype) for t in self.tensors if t.trainable],
             "master weights": [(t.optimizer, FP32) for t in self.tensors if t.has_master],
             "optimizer state": list(self.moments),
+            "compression buffers": list(self.buffers.values()),
+            "second copy": list(self.copies),
         }
         return {
             kind: sum(

@@ -5,7 +5,7 @@ Shards travel flat. XLA wants the axis of a collective outermost, and would othe
 stack that a layer belongs to into that order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,16 +30,40 @@ def gather_all(shards: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[j
 def _gather_all(shards: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[jax.Array]:
     wholes = list(shards)
     with jax.named_scope("gather"):
-        for message in _messages(shards, tilings, lambda shard, tiling: shard.size * tiling.shards):
-            over = tilings[message[0]].over
-            sent = jnp.concatenate([shards[i].ravel() for i in message])
-            received = lax.all_gather(sent, over, tiled=True).reshape(-1, sent.size)
-            pieces = lax.split(received, [shards[i].size for i in message], axis=1)
-            for i, piece in zip(message, pieces, strict=True):
-                axis = tilings[i].axis_in(shards[i])
-                parts = jnp.moveaxis(piece.reshape(-1, *shards[i].shape), 0, axis)
-                wholes[i] = trim_axes(lax.collapse(parts, axis, axis + 2), tilings[i].split_padding)
+        for over in dict.fromkeys(tiling.over for tiling in tilings if tiling.over):
+            alike = [i for i, tiling in enumerate(tilings) if tiling.over == over]
+            for i, parts in zip(alike, gather_each([shards[i] for i in alike], over), strict=True):
+                wholes[i] = join(parts, tilings[i])
     return wholes
+
+
+def gather_each(
+    arrays: Sequence[jax.Array], over: tuple[str, ...], groups: Any = None
+) -> list[jax.Array]:
+    """Each array from each device of this one's group, along a new first axis."""
+    devices = len(groups[0]) if groups else lax.axis_size(over)
+    gathered = list(arrays)
+    for message in _messages(dict(enumerate(arrays)), devices):
+        sent = jnp.concatenate([arrays[i].ravel() for i in message])
+        received = lax.all_gather(sent, over, axis_index_groups=groups, tiled=True)
+        pieces = lax.split(received.reshape(devices, -1), [arrays[i].size for i in message], axis=1)
+        for i, piece in zip(message, pieces, strict=True):
+            gathered[i] = piece.reshape(devices, *arrays[i].shape)
+    return gathered
+
+
+def join(parts: jax.Array, tiling: Tiling, trim: bool = True) -> jax.Array:
+    """Shards along a first axis -> the array that they make up. No traffic."""
+    axis = tiling.axis_in(parts) - 1
+    whole = lax.collapse(jnp.moveaxis(parts, 0, axis), axis, axis + 2)
+    return trim_axes(whole, tiling.split_padding) if trim else whole
+
+
+def by_device(whole: jax.Array, tiling: Tiling) -> jax.Array:
+    """The inverse of `join`."""
+    axis = tiling.axis_in(whole)
+    shape = (*whole.shape[:axis], tiling.shards, -1, *whole.shape[axis + 1 :])
+    return jnp.moveaxis(pad_axes(whole, tiling.split_padding).reshape(shape), axis, 0)
 
 
 def gather(shard: jax.Array, tiling: Tiling) -> jax.Array:
@@ -55,17 +79,12 @@ def reduce_all(wholes: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[j
 
 
 def _reduce_all(wholes: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[jax.Array]:
-    def by_device(whole: jax.Array, tiling: Tiling) -> jax.Array:
-        axis = tiling.axis_in(whole)
-        shape = (*whole.shape[:axis], tiling.shards, -1, *whole.shape[axis + 1 :])
-        return jnp.moveaxis(pad_axes(whole, tiling.split_padding).reshape(shape), axis, 0)
-
     with jax.named_scope("reduce"):
         shards = [
             lax.psum(whole, SHARD) if whole.size and tiling.axis is None else whole
             for whole, tiling in zip(wholes, tilings, strict=True)
         ]
-        for message in _messages(wholes, tilings, lambda whole, _: whole.size):
+        for message in _messages({i: x for i, x in enumerate(wholes) if tilings[i].over}):
             parts = [by_device(wholes[i], tilings[i]) for i in message]
             sent = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
             received = lax.psum_scatter(sent.ravel(), SHARD, tiled=True)
@@ -75,16 +94,11 @@ def _reduce_all(wholes: Sequence[jax.Array], tilings: Sequence[Tiling]) -> list[
     return shards
 
 
-def _messages(
-    arrays: Sequence[jax.Array], tilings: Sequence[Tiling], size: Callable[[jax.Array, Tiling], int]
-) -> list[list[int]]:
-    """The indices of the split arrays, grouped into messages."""
+def _messages(arrays: Mapping[int, jax.Array], parts: int = 1) -> list[list[int]]:
+    """The indices, grouped into messages. Each array is one of so many `parts` of a tensor."""
     messages: dict[Any, list[int]] = {}
-    for i, (array, tiling) in enumerate(zip(arrays, tilings, strict=True)):
-        if tiling.axis is not None:
-            messages.setdefault(
-                (array.dtype, tiling.over) if size(array, tiling) < _SMALL else i, []
-            ).append(i)
+    for i, array in arrays.items():
+        messages.setdefault(array.dtype if array.size * parts < _SMALL else (i,), []).append(i)
     return list(messages.values())
 
 

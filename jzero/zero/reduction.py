@@ -2,26 +2,40 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 
 from jzero.layout.layout import Tensor
-from jzero.layout.mesh import DATA, REPLICA
+from jzero.layout.mesh import REPLICA, SHARD
+from jzero.layout.tiling import Tiling
 from jzero.layout.windows import Window
 from jzero.offload import shards
 from jzero.zero import collectives
 
 Gradients = dict[int, shards.Shard]  # by the index of the leaf
+Sum = Callable[[Sequence[jax.Array], Sequence[Tiling]], list[jax.Array]]
+
+
+def _over_replicas(shards: Sequence[jax.Array], _: Sequence[Tiling]) -> list[jax.Array]:
+    return lax.psum(list(shards), REPLICA)
+
+
+class Sums(NamedTuple):
+    """How gradients add up over the data axes. None leaves each device along it its own."""
+
+    within_group: Sum | None = collectives.reduce_all  # over `shard`, from true shapes to shards
+    between_groups: Sum | None = _over_replicas
 
 
 @dataclasses.dataclass(frozen=True)
 class DenseReduction:
-    """The exact sum. A sharded gradient is reduced as it is made; a whole one once, at the end."""
+    """A sharded gradient is reduced as it is made; a whole one once, at the end."""
 
     tensors: Sequence[Tensor]
     home: Callable[[int], int]  # leaves on different stages may share one sum
+    over_devices: Sums
 
     def start(self) -> Gradients:
         return {
@@ -34,7 +48,7 @@ class DenseReduction:
         """Adds this device's gradients in place, each to its row of a stack, or for None to all."""
         sharded = {leaf: g for leaf, g in new.items() if self.tensors[leaf].gradient.over}
         sums = dict(sums)
-        for leaf, gradient in (new | self._reduce(sharded)).items():
+        for leaf, gradient in (new | self._sum(self.over_devices.within_group, sharded)).items():
             home, tiling, window = self.home(leaf), self.tensors[leaf].gradient, Window(rows[leaf])
             total = shards.read(sums[home], tiling, window)
             total += gradient.astype(total.dtype).reshape(total.shape)
@@ -47,9 +61,10 @@ class DenseReduction:
         At stage 1 a stack's shard stays inside the whole array: read it with `collectives.narrow`.
         """
         by_depth: dict[int | None, Gradients] = {}
+        has_shards = self.over_devices.within_group and lax.axis_size(SHARD) > 1
         for leaf, total in sums.items():
             tiling = self.tensors[leaf].gradient
-            if lax.axis_size(REPLICA if tiling.over else DATA) > 1:
+            if self._between_groups or (has_shards and not tiling.over):
                 by_depth.setdefault(tiling.layers, {})[leaf] = total
         done = dict(sums)
         for layers, group in by_depth.items():
@@ -60,20 +75,22 @@ class DenseReduction:
         own = {leaf: shards.read(x, self.tensors[leaf].gradient) for leaf, x in sums.items()}
         return {i: shards.of(x, self.tensors[i].reduced) for i, x in self._finish(own).items()}
 
-    def _finish(self, sums: Gradients) -> Gradients:
-        sums = sums | self._reduce(
-            {i: g for i, g in sums.items() if not self.tensors[i].gradient.over}
-        )
-        if lax.axis_size(REPLICA) == 1:
-            return sums
-        # Between groups only shards travel, and only once in a step.
-        sent = {i: g.astype(self.tensors[i].reduce_dtype) for i, g in sums.items() if g.size}
-        return sums | {i: g.astype(sums[i].dtype) for i, g in lax.psum(sent, REPLICA).items()}
+    @property
+    def _between_groups(self) -> Sum | None:
+        return self.over_devices.between_groups if lax.axis_size(REPLICA) > 1 else None
 
-    def _reduce(self, grads: Gradients) -> Gradients:
+    def _finish(self, sums: Gradients) -> Gradients:
+        whole = {i: g for i, g in sums.items() if not self.tensors[i].gradient.over}
+        sums = sums | self._sum(self.over_devices.within_group, whole)
+        # Between groups only shards travel, and only once in a step.
+        return sums | self._sum(self._between_groups, {i: g for i, g in sums.items() if g.size})
+
+    def _sum(self, how: Sum | None, grads: Gradients) -> Gradients:
+        if how is None:
+            return grads
         tensors = {leaf: self.tensors[leaf] for leaf in grads}
         sent = [grads[leaf].astype(tensor.reduce_dtype) for leaf, tensor in tensors.items()]
-        sums = collectives.reduce_all(sent, [tensor.optimizer for tensor in tensors.values()])
+        sums = how(sent, [tensor.optimizer for tensor in tensors.values()])
         return {i: x.astype(tensors[i].grad_dtype) for i, x in zip(tensors, sums, strict=True)}
 
     def _finish_by_layer(self, sums: Gradients, layers: int) -> Gradients:

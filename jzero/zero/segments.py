@@ -1,6 +1,6 @@
 """A segment that gathers its own weights from this device's shards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +15,9 @@ from jzero.layout.layout import Tensor
 from jzero.layout.windows import Window
 from jzero.offload.shards import Shard, is_away, read
 from jzero.paths import PyTree
-from jzero.zero import collectives
 
 Shards = Sequence[Shard]  # this device's part of each parameter
+Gather = Callable[[dict[int, jax.Array]], Arrays]  # from such parts, by leaf, to true shapes
 
 
 class Layer(NamedTuple):
@@ -29,8 +29,10 @@ class Layer(NamedTuple):
 
 
 class ShardedLink:
-    def __init__(self, link: Link, tensors: Sequence[Tensor], recompute: str) -> None:
-        self._link, self._tensors = link, tensors
+    def __init__(
+        self, link: Link, tensors: Sequence[Tensor], gather: Gather, recompute: str
+    ) -> None:
+        self._link, self._tensors, self._gather = link, tensors, gather
         self.position, self.layers, self.is_last = link.position, link.layers, link.is_last
         self.trained = [leaf for leaf in link.leaves if tensors[leaf].trainable]
         self.apply = jax.jit(self._apply)  # so that all passes share one trace of the user's code
@@ -60,14 +62,12 @@ class ShardedLink:
         return layer.row if self._tensors[leaf].parameter.by_stage else layer.number
 
     def weights(self, shards: Shards, layer: Layer) -> Arrays:
-        tilings = {leaf: self._tensors[leaf].parameter for leaf in self._link.leaves}
-
         def own(leaf: int) -> jax.Array:
             row = self.row_of(leaf, layer)
-            part = read(shards[leaf], tilings[leaf], Window(row))
+            part = read(shards[leaf], self._tensors[leaf].parameter, Window(row))
             return part if row is None else part[0]
 
-        return collectives.gather_all(list(map(own, tilings)), list(tilings.values()))
+        return self._gather({leaf: own(leaf) for leaf in self._link.leaves})
 
     def key(self, key: Key, layer: Layer) -> Key:
         return self._link.key_for(key, layer.number if self.layers else None)

@@ -1,0 +1,97 @@
+"""The bytes that a step sends, read from its program."""
+
+import collections
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jzero.compress import tensor_traffic
+from jzero.errors import InputError
+from jzero.graph import Collective, Tally
+from jzero.layout.layout import format_bytes
+from jzero.layout.mesh import AXES, PIPE, TENSOR
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """The bytes that one device sends in one step, as a mean over the devices. Print it.
+
+    A collective counts as the least that it must send, which the usual algorithms reach.
+    """
+
+    by_axis: dict[str, int]
+    _mesh: Mesh
+    _runs: dict[Collective, float]
+    _host_size: int | None
+
+    @property
+    def total(self) -> int:
+        return sum(self.by_axis.values())
+
+    def between_hosts(self, devices_per_host: int | None = None) -> int:
+        """The part that leaves a host. `tensor` is taken to stay within one.
+
+        Default: the hosts of `compress.host_size`, or else one for each process.
+        """
+        size, devices = devices_per_host or self._host_size, self._mesh.devices
+        if size is None:
+            hosts = np.reshape([device.process_index for device in devices.flat], devices.shape)
+        elif size < 1 or devices.size % size:
+            raise InputError(f"devices_per_host={size} must divide the {devices.size} devices.")
+        else:
+            hosts = np.arange(devices.size).reshape(devices.shape) // size
+        return round(_leaving(self._runs, hosts))
+
+    def __repr__(self) -> str:
+        parts = [f"{axis} {format_bytes(sent)}" for axis, sent in self.by_axis.items() if sent]
+        far = self.between_hosts()
+        return (", ".join(parts) or "nothing") + (
+            f"; {format_bytes(far)} between hosts" * bool(far)
+        )
+
+
+def read_traffic(traced: Any, mesh: Mesh, host_size: int) -> Traffic:
+    """`traced` is the step. `host_size` is the setting: for 1, each process is a host."""
+    # Only the stages differ in what they run.
+    tallies = [Tally(traced, {PIPE: stage}) for stage in range(mesh.shape[PIPE])]
+    total = sum((tally.collectives for tally in tallies), collections.Counter[Collective]())
+    runs = {collective: count / len(tallies) for collective, count in total.items()}
+    places, by_axis, outer = np.arange(mesh.size).reshape(mesh.devices.shape), {}, 0.0
+    for index, axis in enumerate(AXES[:-1]):
+        # What leaves the devices that agree in this axis and those before, and did not already.
+        leaving = _leaving(runs, places // math.prod(places.shape[index + 1 :]))
+        by_axis[axis], outer = round(leaving - outer), leaving
+    by_axis[TENSOR] = 0
+    if mesh.shape[TENSOR] > 1:
+        text = traced.lower().compile().as_text()
+        by_axis[TENSOR] = round(tensor_traffic.sent(text, mesh.shape[TENSOR], tallies))
+    devices_per_host = host_size * mesh.shape[TENSOR] if host_size > 1 else None
+    return Traffic(by_axis, mesh, runs, devices_per_host)
+
+
+def _leaving(runs: dict[Collective, float], cells: np.ndarray) -> float:
+    """The bytes per device that leave their cell. `cells` labels each device of the mesh."""
+    return sum(count * c.nbytes * _share(c, cells) for c, count in runs.items())
+
+
+def _share(collective: Collective, cells: np.ndarray) -> float:
+    """As a multiple of one device's operands."""
+    axes = [AXES.index(axis) for axis in collective.axes if axis in AXES]
+    size = math.prod(cells.shape[axis] for axis in axes)
+    rows = np.moveaxis(cells, axes, range(-len(axes), 0)).reshape(-1, size)
+    groups = rows[:, None] if collective.groups is None else rows[:, np.array(collective.groups)]
+    if collective.name == "ppermute":
+        return np.count_nonzero(groups[..., 0] != groups[..., -1]) / cells.size
+    members = groups.shape[-1]
+    others = np.count_nonzero(np.diff(np.sort(groups)), axis=-1).mean()  # cells in a group, less 1
+    match collective.name:
+        case "all_gather":
+            return others
+        case "reduce_scatter":
+            return others / members
+        case "all_to_all":
+            return (groups[..., :, None] != groups[..., None, :]).mean()
+    return 2 * others / members

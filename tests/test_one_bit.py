@@ -1,0 +1,264 @@
+"""The 1-bit optimizers against NumPy, and under every kind of layout."""
+
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import one_bit_reference
+import optax
+import pytest
+from jax.sharding import PartitionSpec as P
+from one_bit_reference import B1, B2
+from reference import (
+    MLP,
+    STAGES,
+    assert_close,
+    make_engine,
+    mlp_params,
+    normal,
+    plain_loop,
+    regression_batches,
+    train,
+)
+
+import jzero
+
+
+def _layer(p, x, batch, key):
+    a, b, c, d = (row @ p["stack"] for row in np.eye(4, dtype=np.float32))  # slices would hang
+    return x + a * jnp.tanh(b * x + c) + d
+
+
+def _enter(p, _, batch, key):
+    return batch["x"] @ p["in"] + p["tied"].mean(0) * p["frozen"]
+
+
+def _leave(p, x, batch, key):
+    fit = jnp.tanh(x @ p["tied"].T / 8).sum(1) * p["gain"] + jnp.sin(p["odd"]).mean()
+    return jnp.mean((fit - batch["y"]) ** 2)
+
+
+# Its rows have the length of a block, so that the blocks are the same however the rows are split.
+ROWS = jzero.Chain(
+    [
+        jzero.Segment(_enter, reads=("in", "tied", "frozen")),
+        jzero.Segment(_layer, repeat="stack"),
+        jzero.Segment(_leave, reads=("tied", "gain", "odd")),
+    ]
+)
+_rows_gradient = jax.jit(jax.grad(lambda params, batch: ROWS(params, batch, None)))
+
+ADAM = {"name": "onebit_adam", "freeze_step": 4}
+LAMB = {"name": "onebit_lamb", "freeze_step": 4, "factor_change": 0.02, "min_factor": 0.93}
+# Updates 1, 2, 4, 6 and 8 are exact, 3, 5 and 7 are not, and the syncs are at 9, 10, 12 and 16.
+ZERO_ONE = {"name": "zero_one_adam", "freeze_step": 8, "variance_doubling": 2, "sync_doubling": 2}
+AS_DEEPSPEED = {"bias_correction": False, "lr": 1e-3}
+ON_HOST = {"optimizer": "cpu", "gradients": "cpu"}
+PIPELINE = {"stages": 2}
+
+# The optimizer, the workers, and the layout.
+CASES = {
+    "adam": (ADAM | AS_DEEPSPEED, 3, {"stage": 0, "devices": 3, "clip_norm": 0.5}),
+    "adam, hybrid, accumulating, on the host": (
+        ADAM,
+        2,
+        {"stage": 2, "devices": 4, "mesh": {"shard": 2}, "offload": ON_HOST},
+    ),
+    "adam, pipeline and tensor": (ADAM, 2, {"pipeline": PIPELINE, "mesh": {"tensor": 2}}),
+    "lamb in files": (LAMB, 4, {"devices": 4, "offload": {"optimizer": "nvme", "params": "nvme"}}),
+    "0/1, pipeline, in files": (
+        ZERO_ONE,
+        2,
+        {"stage": 0, "devices": 4, "pipeline": PIPELINE, "offload": {"optimizer": "nvme"}},
+    ),
+    "0/1 without local steps": (
+        ZERO_ONE | {"max_sync_interval": 1, "sync_doubling": 32678} | AS_DEEPSPEED,
+        2,
+        {"stage": 2, "devices": 2},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_equals_numpy(case, tmp_path):
+    optimizer, workers, layout = CASES[case]
+    if "nvme" in layout.get("offload", {}).values():
+        layout = layout | {"offload": layout["offload"] | {"nvme_path": tmp_path}}
+    odd = () if {"pipeline", "mesh"} & layout.keys() else (13, 11)
+    shapes = {"in": (8, 128), "tied": (4, 128), "stack": (3, 4, 128), "frozen": (128,), "odd": odd}
+    params = normal(1, shapes) | {"gain": np.float32(1)}
+    batches = regression_batches(rows=24, steps=16 if "0/1" in case else 10, width=8)
+    for batch in batches:
+        batch["x"][:, 0] = 0  # so that the first row of "in" never has a gradient
+    engine = make_engine(
+        ROWS,
+        micro=3 if "accumulating" in case else None,
+        frozen=lambda path: path == "frozen",
+        tensor_rule=lambda path: P("tensor") if path == "stack" else None,
+        optimizer={"lr": 0.01, "weight_decay": 0.1, "betas": (B1, B2)} | optimizer,
+        schedule={"name": "range_test", "interval": 10},
+        **layout,
+    )
+    state, history = train(engine, params, batches)
+
+    def by_layer(tree):
+        others = {name: x for name, x in tree.items() if name not in ("stack", "frozen")}
+        return others | {str(i): layer for i, layer in enumerate(tree["stack"])}
+
+    def gradient(weights, step, worker):
+        tree = {name: weights.get(name, params[name]) for name in params}
+        tree["stack"] = np.array([weights[layer] for layer in "012"])
+        own = jax.tree.map(lambda x: np.split(x, workers)[worker], batches[step])
+        return by_layer(jax.device_get(_rows_gradient(tree, own)))
+
+    settings, norms = engine.config.optimizer, history[:, 1]
+    rates = settings.lr * (1 + np.arange(len(batches)) / 10)
+    clipping = np.minimum(1, layout.get("clip_norm", np.inf) / norms)
+    expected, true_norms = one_bit_reference.run(
+        by_layer(params), gradient, workers, settings, rates, clipping
+    )
+    chex.assert_trees_all_close(by_layer(engine.params(state)), expected, rtol=1e-4, atol=5e-6)
+    np.testing.assert_allclose(norms[:2], true_norms[:2], rtol=1e-4)
+    # With 31 buckets, the estimate's standard error is 13%.
+    assert np.sqrt(np.mean((norms / true_norms - 1) ** 2)) < 0.15
+    assert "clip_norm" not in layout or clipping[4:].min() < 0.9
+
+
+AWKWARD = jzero.Chain(
+    [
+        jzero.Segment(
+            lambda p, _, batch, key: _tilted(batch, p["tied"], p["odd"]), ("tied", "odd")
+        ),
+        jzero.Segment(lambda p, x, batch, key: x + _tilted(batch, p["stack"]), repeat="stack"),
+        jzero.Segment(
+            lambda p, x, batch, key: x + _tilted(batch, p["tied"], p["last"]), ("tied", "last")
+        ),
+    ]
+)
+
+
+def _tilted(batch, *params):
+    """Its gradient is constant: for each element 1 or -1, which depends on its place."""
+    slopes = (np.sign(np.sin(np.arange(1, w.size + 1) ** 2)) for w in jax.tree.leaves(params))
+    pairs = zip(jax.tree.leaves(params), slopes, strict=True)
+    return batch.mean() * sum(jnp.sum(w.ravel() * slope) for w, slope in pairs)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"stage": 1, "devices": 6, "pipeline": PIPELINE},
+        {"stage": 3, "mesh": {"shard": 2, "tensor": 2}, "offload": ON_HOST},
+    ],
+    ids=["pipeline", "hybrid"],
+)
+def test_every_element_of_awkward_tensors_gets_its_own_gradient(layout):
+    odd = [(), (1,), (3,), (0, 8), (1009, 5)]
+    params = normal(0, {"tied": (7, 13), "odd": odd, "stack": (3, 5, 7), "last": (131,)})
+    engine = make_engine(
+        AWKWARD,
+        optimizer=ADAM | {"lr": 0.01, "betas": (0.5, 0.999)},
+        tensor_rule=lambda path: P("tensor") if path in ("tied", "stack") else None,
+        **layout,
+    )
+    batch = np.linspace(0.5, 1.5, 12, dtype=np.float32)
+    state, history = train(engine, params, [batch] * 30)
+    gradient = jax.grad(AWKWARD)(params, batch, None)
+    expected = jax.tree.map(lambda w, g: w - 0.3 * np.sign(g), params, gradient)
+    # A block that holds padding lags a little. An element with a wrong gradient is 0.3 or 0.6 off.
+    chex.assert_trees_all_close(engine.params(state), expected, atol=0.02)
+    assert history[4:, 1].mean() == pytest.approx(float(optax.tree.norm(gradient)), rel=0.08)
+
+
+def dense_collectives(lowered):
+    """The sizes of the sums of floats in a program."""
+    sums = re.findall(
+        r"stablehlo\.(?:all_reduce|reduce_scatter).*?\}\) : \(tensor<((?:\d+x)*)",
+        lowered.as_text(),
+        re.DOTALL,
+    )
+    return [int(np.prod([int(n) for n in shape.split("x") if n])) for shape in sums]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"stage": 1}, {"stage": 2}, {"stage": 0, "pipeline": PIPELINE}],
+    ids=["zero1", "zero2", "pipeline"],
+)
+def test_is_adam_until_the_switch_and_then_learns_on_fewer_bytes(layout):
+    params, batch = mlp_params(hidden=32), regression_batches()[0]
+    settings = ADAM | {"freeze_step": 5, "lr": 3e-3, "weight_decay": 0.1}
+    engine = make_engine(MLP, devices=4, optimizer=settings, **layout)
+    state, losses = engine.init(params), []
+    for step in range(1, 41):
+        state, metrics = engine.step(state, batch)
+        losses.append(metrics.loss)
+        if step == 4:
+            before = engine.traffic(state, batch).by_axis["shard"]
+            assert max(dense_collectives(engine.lower(state, batch))) > 1000
+        if step == 5:
+            adam = plain_loop(MLP, params, optax.adamw(3e-3, weight_decay=0.1), [batch] * 5)
+            assert_close(engine.params(state), adam[0])
+            assert max(dense_collectives(engine.lower(state, batch))) <= 32  # the norm's buckets
+    assert losses[-1] < losses[5] / 5
+    assert engine.traffic(state, batch).by_axis["shard"] < 0.6 * before
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_pipeline_of_two_replicas_learns_after_the_switch_in_fp16(stage):
+    model = jzero.models.GPT2(vocab_size=16, max_length=12, width=16, layers=2, heads=2)
+    engine = make_engine(
+        model,
+        stage=stage,
+        devices=4,
+        micro=2,
+        pipeline=PIPELINE,
+        precision={"dtype": "fp16"},
+        loss_scale={"initial_power": 22, "hysteresis": 1},
+        optimizer=ADAM | {"freeze_step": 8, "lr": 5e-3},
+        clip_norm=1.0,
+    )
+    params = jax.device_get(model.init(jax.random.key(0)))
+    state, rng, losses = engine.init(params), np.random.default_rng(0), []
+    while len(losses) < 50:
+        batch = {"input_ids": (rng.integers(16, size=(8, 1)) + np.arange(8)) % 16}
+        state, metrics = engine.step(state, batch)
+        losses += [] if metrics.skipped else [metrics.loss]
+    moments = engine.optimizer_state(state).inner_state
+    assert state.step > 50 and moments.nu_count == 8  # skipped steps do not count to the switch
+    assert losses[-1] < losses[8] / 3
+    unused = engine.params(state)["embed"]["positions"][8:]
+    np.testing.assert_array_equal(unused, params["embed"]["positions"][8:])
+
+
+def test_skipped_step_leaves_the_errors_untouched():
+    settings = {"precision": {"dtype": "fp16"}, "loss_scale": {"initial_power": 6}}
+    engine = make_engine(MLP, stage=2, devices=4, optimizer=ADAM, **settings)
+    batches = regression_batches(steps=7)
+    state, _ = train(engine, mlp_params(), batches[:6])
+    before = jax.device_get((state.buffers, state.master, state.moments))
+    assert all(buffer.any() for buffer in before[0].values())
+    batches[6]["x"][-1] = np.inf  # on one worker
+    state, metrics = engine.step(state, batches[6])
+    assert metrics.skipped
+    chex.assert_trees_all_equal((state.buffers, state.master, state.moments), before)
+
+
+def test_one_worker_freezes_the_variance_and_says_that_it_compresses_nothing():
+    with pytest.warns(jzero.errors.JzeroWarning, match="compresses nothing"):
+        engine = make_engine(MLP, stage=0, devices=1, optimizer=ADAM)
+    state, _ = train(engine, mlp_params(), regression_batches(steps=6))
+    assert engine.optimizer_state(state).inner_state.nu_count == 4 and not state.buffers
+
+
+def test_what_cannot_work_is_refused_by_name():
+    with pytest.raises(
+        jzero.ConfigError, match=r"zero_one_adam.*zero\.stage=1.*max_sync_interval=1"
+    ):
+        make_engine(MLP, stage=1, optimizer=ZERO_ONE)
+    with pytest.raises(jzero.ConfigError, match=r"onebit_adam.*optimizer=None"):
+        jzero.initialize(MLP, optax.sgd(0.1), jzero.Config(optimizer=ADAM))
+    with pytest.raises(jzero.ConfigError, match=r"sync_doubling.*max_sync_interval=1"):
+        jzero.Config(optimizer=ZERO_ONE | {"max_sync_interval": 1})
