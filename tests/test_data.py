@@ -86,6 +86,8 @@ GOOD = b'{"text": "fine"}\n\n'
         ("a.json", b"[]", " is empty"),
         ("a.jsonl", GOOD + b'{"text": "cut\n' + GOOD, ", line 3, column 10, is not JSON"),
         ("a.jsonl", GOOD + b'{"text": null}', ", line 3: 'text' is null, not text"),
+        ("a.jsonl", b'{"text": null}\n' + GOOD, ", line 1: 'text' is null, not text"),
+        ("a.jsonl", b"```json\n" + GOOD, ", line 1, column 1, is not JSON .* at '```json'"),
         ("a.jsonl", GOOD + b'{"txt": "a"}', ", line 3: there is no field 'text'.*'txt'"),
         ("a.jsonl", GOOD + b'"bare"', ", line 3: 'bare' is no record"),
         ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', ", line 3: .* half of a character"),
@@ -124,7 +126,7 @@ def test_folders_and_patterns(tmp_path):
     with pytest.warns(JzeroWarning, match="leaves out books/e.png and 1 more"):
         assert documents("books") == ["first", "second", "third"]
     assert documents("books/*.txt*") == ["second", "third"]
-    assert "from 2 documents, 1 empty ones left out" in feed(path="books/*.txt*").describe()
+    assert "from 2 documents, 1 empty and left out" in feed(path="books/*.txt*").describe()
     with pytest.raises(InputError, match=r"\*.jsonl has no text"):
         feed(path="books/*.jsonl")
 

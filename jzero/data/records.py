@@ -95,9 +95,11 @@ def _values(name: str, text: str, line: int, is_line: bool = False) -> Iterator[
         try:
             value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as cause:
+            found = text[cause.pos : cause.pos + 20].partition("\n")[0]
             raise InputError(
                 f"{name}, line {first_line + cause.lineno - 1}, column {cause.colno}, is not JSON "
-                f"({cause.msg.removesuffix(' at')}). Mend the record or remove it."
+                f"({cause.msg.removesuffix(' at')} at {repr(found) if found else 'the end'}). "
+                "Mend the record or remove it."
             ) from cause
         except (RecursionError, ValueError) as cause:
             raise InputError(f"{name}, line {line}: {cause}. Remove the record.") from cause
@@ -125,10 +127,9 @@ def _parquet(file: File, fields: Fields | None, progress: Progress) -> Iterator[
 
 
 def fields_of(record: Record, choices: Sequence[Fields]) -> Fields:
-    """The first of `choices` that the record has."""
-    for fields in choices:
-        if set(fields) <= record.values.keys() and record.values[fields[-1]] is not None:
-            return fields
+    """The first of `choices` that the record has, and if possible one that is not null."""
+    if present := [fields for fields in choices if set(fields) <= record.values.keys()]:
+        return min(present, key=lambda fields: record.values[fields[-1]] is None)
     if len(choices) == 1:
         return choices[0]  # reading it will name the field
     raise record.error(

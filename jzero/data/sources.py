@@ -110,7 +110,7 @@ def _source(plan: _Plan, data: Data, tokenizer: Tokenizer, share: float) -> Sour
     if entry.size == 0:
         raise InputError(f"{plan.name} is empty. Give data with text in it.")
     notes = [f"from {len(entry.ends):,} documents"] if entry.has_boundaries else []
-    notes += [f"{entry.counts['empty']:,} empty ones left out"] if entry.counts["empty"] else []
+    notes += [f"{entry.counts['empty']:,} empty and left out"] if entry.counts["empty"] else []
     return _documents(plan.name, entry, data, share, notes)
 
 
