@@ -79,6 +79,12 @@ TAGGED = (
 CALLING = CHAT_ML.replace(
     "{{ m.content }}", "{{ m.tool_calls|tojson if m.tool_calls else m.content }}"
 )
+# Like Qwen's: a call follows the content, on a new line only if there is any.
+APPENDING = CHAT_ML.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for call in m.tool_calls %}{{ '\\n' if m.content }}{{ call }}{% endfor %}",
+)
+TWO_STOPS = CHAT_ML.replace("{{ eos_token }}", "{{ bos_token if loop.last else eos_token }}")
 
 
 @pytest.mark.parametrize(
@@ -101,8 +107,17 @@ CALLING = CHAT_ML.replace(
             [TWO_ANSWERS[0], {"role": "assistant", "tool_calls": ["<é>"]}, *TWO_ANSWERS[2:]],
             ONE.replace("b", '["<é>"]') + SECOND,
         ),
+        (
+            APPENDING,
+            [
+                m | {"tool_calls": ["f()"]} if i % 2 else m
+                for i, m in enumerate(turns("a", "", *"cd"))
+            ],
+            ONE.replace("b", "f()") + SECOND.replace("d<", "d\nf()<"),
+        ),
+        (TWO_STOPS, TWO_ANSWERS, ONE + SECOND.replace("d<end>", "d<s>")),
     ],
-    ids=["rewriting", "instruct", "tagged", "bare", "calling"],
+    ids=["rewriting", "instruct", "tagged", "bare", "calling", "appending", "two stops"],
 )
 def test_answers_are_found_in_each_kind_of_template(template, messages, expected, read):
     assert read({"messages": messages}, template) == expected

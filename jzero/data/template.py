@@ -76,7 +76,8 @@ class Template:
         if not found:  # some templates leave out the content of a call to a tool
             through = self._plain(chat, chat.messages[: i + 1])
             if text.startswith(through) and through.startswith(prompt) and through != prompt:
-                return len(prompt), len(prompt) + self._through_stop(through[len(prompt) :])
+                call = through[len(prompt) :]
+                return len(prompt), len(prompt) + self._turn_end(call, call)
             raise chat.record.error(
                 f"cannot find message {i + 1} in what the chat template writes. Put "
                 "{% generation %} and {% endgeneration %} around its answers (data.chat_template)."
@@ -85,14 +86,23 @@ class Template:
         # What follows the prompt is the model's to write, such as its reasoning.
         if len(prompt) < start and text.startswith(prompt) and prompt != self._plain(chat, earlier):
             start = len(prompt)
-        end = len(text) - _shared(tail[::-1], text[start:][::-1])
         closing = self._plain(chat, [*earlier, stand_in]).partition(_STAND_IN)[2] if later else tail
-        return start, end + self._through_stop(closing[: _shared(closing, text[end:])])
+        after = tail[self._turn_end(tail, closing) :]
+        return start, len(text) - _shared(after[::-1], text[start:][::-1])
 
-    def _through_stop(self, closing: str) -> int:
-        """Generation stops at a special token, so what follows the last is not the model's."""
-        ends = (closing.rindex(token) + len(token) for token in self._special if token in closing)
-        return max(ends, default=len(closing))
+    def _turn_end(self, tail: str, closing: str) -> int:
+        """How much of `tail` ends the answer. `closing` would follow it if the chat ended there."""
+        common = _shared(closing, tail)
+        # Generation stops at a special token, so what follows the last is not the model's.
+        if ends := [
+            tail.rindex(t, 0, common) + len(t) for t in self._special if t in tail[:common]
+        ]:
+            return max(ends)
+        if common == len(closing):
+            return common
+        # Some templates end the last answer with one token, and earlier ones with another.
+        others = (tail.index(t) + len(t) for t in self._special if 0 <= tail.find(t) <= common)
+        return max(others, default=common)
 
     def _plain(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
         return self._render(chat, messages, prompt).replace(_OPEN, "").replace(_CLOSE, "")
