@@ -1,6 +1,10 @@
 """Chat records: their text, their answers and their packing."""
 
+import json
+
+import jax
 import numpy as np
+import optax
 import pyarrow.parquet
 import pytest
 from feeds import (
@@ -15,7 +19,8 @@ from feeds import (
     write_tokenizer,
 )
 
-from jzero import InputError
+from jzero import InputError, models
+from jzero.cli.main import main
 from jzero.data import packing
 from jzero.models.tokens import IGNORED, targets_of
 
@@ -199,6 +204,33 @@ def test_packing_keeps_each_record_whole_and_apart(tmp_path, monkeypatch):
                 answer = wanted[here & (wanted != IGNORED)]
                 found += [(bytes([*ids[here]]).decode(), bytes([*answer]).decode())] * any(answer)
         assert sorted(found) == sorted((p + c, c) for p, c in expected)
+
+
+def test_a_run_s_loss_is_that_of_the_answers_of_each_record_alone(tmp_path):
+    model = models.named("gpt2-tiny", layers=1, width=16)
+    rng = np.random.default_rng(0)
+    shapes = jax.eval_shape(model.init, jax.random.key(0))
+    params = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype(np.float32), shapes)
+    models.save_pretrained(tmp_path / "model", model, params)
+    pairs = [("one+one=", "2"), ("a", "bcdefg"), ("why?", "so"), ("hi ", "there"), ("x", "y")]
+    path = write_records(tmp_path / "a.jsonl", [{"prompt": p, "completion": c} for p, c in pairs])
+
+    ids = np.array([[*(p + c).encode().ljust(16)] for p, c in pairs])
+    logits = jax.jit(model.logits)(params, ids)[:, :-1]
+    losses = np.asarray(
+        jax.jit(optax.softmax_cross_entropy_with_integer_labels)(logits, ids[:, 1:])
+    )
+    answers = [row[len(p) - 1 : len(p + c) - 1] for row, (p, c) in zip(losses, pairs, strict=True)]
+
+    # The five fill two rows, so a batch of 8 has each four times, and one to evaluate is padded.
+    settings = {"model.pretrained": tmp_path / "model", "batch.size": 8, "optimizer.lr": 1e-12}
+    settings |= {"data.path": path, "data.held_out_path": path, "data.tokenizer": "bytes"}
+    settings |= {"data.length": 16, "data.epochs": 4, "log.sample_tokens": 0}
+    flags = [f"--config.{name}={value}" for name, value in settings.items()]
+    assert main(["train", f"--workdir={tmp_path / 'run'}", *flags]) == 0
+    only = json.loads((tmp_path / "run" / "metrics.jsonl").read_text())
+    expected = np.concatenate(answers).mean()
+    np.testing.assert_allclose([only["loss"], only["eval_loss"]], expected, rtol=1e-5)
 
 
 def test_tokens_and_answers_match_transformers(tmp_path):
