@@ -97,7 +97,7 @@ def _number(env: Variables, name: str, allowed: range) -> int:
     return int(text)
 
 
-def _no_host(_: Variables) -> str | None:
+def _no_host(env: Variables) -> str | None:
     return None
 
 

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from jzero.config.run import Processes
 from jzero.errors import JzeroError
@@ -106,6 +106,7 @@ class Member:
                         f"{place.address} ({cause.strerror or cause}). Look at the output there, "
                         "or raise processes.timeout_seconds."
                     )
+                    raise
                 time.sleep(0.1)
         connection.keep_alive(seconds)
         connection.send({"rank": place.rank, "size": place.size})
@@ -114,13 +115,13 @@ class Member:
     def _listen(self) -> None:
         for message in self._connection:
             if "end" in message:
-                self._end(message["end"])
+                return self._end(message["end"])
             self._answers[message["line"]].put(message["answers"])
             if message["answers"] == [[LAST_CALL, None]]:
                 return
         self._end("process 0 has died, or its host cannot be reached.")
 
-    def _end(self, reason: str) -> NoReturn:
+    def _end(self, reason: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # the terminal may have gone too
             sys.stderr.write(f"error: Process {self.rank} ends, because {reason}\n")
             sys.stderr.flush()
@@ -128,4 +129,3 @@ class Member:
         if self._hub is not None:
             self._hub.let_others_leave(_LEAVING_SECONDS)
         self._leave(self._code)
-        raise SystemExit(self._code)
