@@ -1,4 +1,7 @@
 import os
+import shutil
+import tarfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -31,3 +34,12 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield names
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def format1(tmp_path_factory):
+    """A work directory with the permanent checkpoint of format 1: see its README."""
+    run = shutil.copytree(Path(__file__).parent / "format1", tmp_path_factory.mktemp("old") / "run")
+    with tarfile.open(run / "checkpoints.tar.gz") as archive:
+        archive.extractall(run, filter="data")
+    return run

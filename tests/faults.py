@@ -1,6 +1,7 @@
 """What disks do to checkpoints."""
 
 import contextlib
+import json
 import resource
 
 
@@ -8,16 +9,20 @@ def largest_file(folder):
     return max((p for p in folder.rglob("*") if p.is_file()), key=lambda p: p.stat().st_size)
 
 
+def chunks_of(checkpoint, name):
+    key = json.loads((checkpoint / "manifest.json").read_text())["tensors"][name]["array"]
+    return list((checkpoint / "arrays" / key).glob("[0-9]*"))
+
+
 def cut_off(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
-def flip_a_bit(checkpoint, tensor):
-    """In the stored bytes of `tensor`."""
-    raw = tensor.tobytes()
-    (path,) = (p for p in checkpoint.rglob("*") if p.is_file() and raw in p.read_bytes())
+def flip_a_bit(checkpoint, name):
+    """In the last chunk of a tensor."""
+    path = max(chunks_of(checkpoint, name))
     content = bytearray(path.read_bytes())
-    content[content.index(raw) + len(raw) // 2] ^= 1
+    content[0] ^= 1
     path.write_bytes(content)
 
 

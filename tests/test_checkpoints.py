@@ -1,11 +1,13 @@
 """`jzero.save` and `jzero.restore`."""
 
+import itertools
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tracemalloc
 import zlib
 
 import chex
@@ -20,17 +22,22 @@ from reference import (
     ROOT,
     assert_close,
     bytes_on_first_device,
+    every_leaf_loss,
     make_engine,
     mlp_loss,
     mlp_params,
     normal,
+    offloaded,
     plain_loop,
     regression_batches,
     train,
 )
 
 import jzero
-from jzero.checkpoint import files
+from jzero.checkpoint import boxes, shards
+from jzero.checkpoint.files import Stored
+from jzero.checkpoint.state import start_save
+from jzero.checkpoint.writing import Save
 
 ADAM = optax.adam(1e-2)
 BATCHES = regression_batches(rows=24, steps=4)
@@ -69,16 +76,46 @@ def test_another_layout_loads_bit_for_bit_and_trains_on(saved, stage, devices):
     assert_close(contents(engine, state), plain_loop(mlp_loss, PARAMS, ADAM, BATCHES)[:2])
 
 
-def test_checksums_do_not_depend_on_the_layout(saved, tmp_path):
-    engine = make_engine(MLP, ADAM, stage=2, devices=3)
+def test_checksums_do_not_depend_on_the_layout_or_the_chunks(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "CHUNK_BYTES", 100)
+    engine = make_engine(MLP, ADAM, devices=6, pipeline={"stages": 2})
     again = jzero.save(tmp_path, engine, jzero.restore(saved[0], engine, PARAMS))
     first, second = (json.loads((p / "manifest.json").read_text()) for p in (saved[0], again))
     assert first["tensors"] == second["tensors"]
     assert first["tensors"]["params/layers/w"]["shape"] == [3, 13, 13]
+    assert len(second["files"]) > len(first["files"]) + 50
+
+    # The formula in docs/checkpoints.md
+    bits = saved[1].params(saved[2])["layers"]["w"].view(np.uint32).ravel().tolist()
+    total = sum(word * pow(0x9E3779B97F4A7C15, i, 2**64) for i, word in enumerate(bits))
+    assert first["tensors"]["params/layers/w"]["checksum"] == f"{total % 2**64:016x}"
+
+
+def test_no_two_flipped_sign_bits_cancel():
+    def checksum(*places):
+        array = np.ones(40, np.float32)
+        array[list(places)] = -1
+        return boxes.checksum((boxes.whole((5, 8)), array.reshape(5, 8)), (5, 8))
+
+    pairs = [(), *itertools.combinations(range(40), 2)]
+    assert len({checksum(*pair) for pair in pairs}) == len(pairs)
+
+
+def test_the_host_holds_only_a_few_chunks_of_a_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "CHUNK_BYTES", 2**16)
+    engine = make_engine(MLP, ADAM)
+    state = engine.init(mlp_params(hidden=256, layers=16))
+    jzero.save(tmp_path, engine, state)  # which imports Orbax
+    for in_background, share in [(False, 0.1), (True, 0.35)]:
+        tracemalloc.start()
+        start_save(tmp_path, engine, state, in_background=in_background).finish()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < share * sum(x.nbytes for x in jax.tree.leaves(state))
 
 
 def test_restore_runs_no_init_and_gives_each_device_its_share(tmp_path, compiles, monkeypatch):
-    monkeypatch.setattr(files, "_READ_BYTES", 50_000)
+    monkeypatch.setattr(shards, "CHUNK_BYTES", 2000)
 
     def init(key):
         return jax.tree.map(lambda x: jax.random.normal(key, x.shape), mlp_params(hidden=64))
@@ -135,13 +172,72 @@ def fp16_run(folder, first, last):
     return history
 
 
+def in_a_new_process(call, folder):
+    """What a call of this module's function returns, as text."""
+    code = f"import conftest, sys, test_checkpoints as t; folder = sys.argv[1]; print(t.{call})"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))}
+    command = [sys.executable, "-c", code, folder]
+    return subprocess.check_output(command, env=environment, text=True).strip()
+
+
 def test_fp16_resumes_bit_for_bit_in_a_new_process(tmp_path):
     unbroken = fp16_run(tmp_path, 1, 12)
     assert [scale for _, _, scale, _ in unbroken] == [256] + [128] * 5 + [256] * 4 + [512] * 2
-    code = "import conftest, sys, test_checkpoints as t; print(t.fp16_run(sys.argv[1], 6, 12))"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))}
-    shown = subprocess.check_output([sys.executable, "-c", code, tmp_path], env=environment)
-    assert shown.decode().strip() == str(unbroken[5:])
+    assert in_a_new_process("fp16_run(folder, 6, 12)", tmp_path) == str(unbroken[5:])
+
+
+def on_nvme(folder):
+    return make_engine(MLP, ADAM, devices=2, offload=offloaded("nvme", 3, folder))
+
+
+def last_three_steps(engine, state):
+    for batch in regression_batches(steps=6)[3:]:
+        state, _ = engine.step(state, batch)
+    return jax.tree.map(np.ndarray.tolist, contents(engine, state))
+
+
+def resumed_on_nvme(folder):
+    engine = on_nvme(folder)
+    return last_three_steps(engine, jzero.restore(folder, engine, PARAMS))
+
+
+def test_a_state_on_nvme_needs_neither_its_swap_files_nor_offload(tmp_path):
+    (swap := tmp_path / "swap").mkdir()
+    engine = on_nvme(swap)
+    state, _ = train(engine, PARAMS, regression_batches(steps=3))
+    at_step_3 = contents(engine, state)
+    save = start_save(tmp_path, engine, state, in_background=True)
+    unbroken = last_three_steps(engine, state)  # which overwrite the swap files
+    save.finish()
+    shutil.rmtree(swap)
+    assert in_a_new_process("resumed_on_nvme(folder)", tmp_path) == str(unbroken)
+    for place in ("none", "cpu"):
+        other = make_engine(MLP, ADAM, devices=3, offload=offloaded(place, 3))
+        state = jzero.restore(tmp_path, other, PARAMS)
+        chex.assert_trees_all_equal(contents(other, state), at_step_3)
+    assert {x.sharding.memory_kind for x in jax.tree.leaves(state) if x.size > 2} == {"pinned_host"}
+
+
+def test_a_state_on_nvme_passes_the_host_a_tensor_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "CHUNK_BYTES", 2**18)
+    params, size = normal(0, {str(i): (512, 512) for i in range(16)}), 3 * 16 * 2**20
+    engine = make_engine(every_leaf_loss, ADAM, devices=2, offload=offloaded("nvme", 3, tmp_path))
+    state = engine.init(params)
+    jzero.save(tmp_path, engine, state)  # which imports Orbax
+    live, add = [], Save._add
+
+    def watched(*arguments):
+        live.append(sum(array.nbytes for array in jax.live_arrays()))
+        add(*arguments)
+
+    monkeypatch.setattr(Save, "_add", watched)
+    tracemalloc.start()
+    start_save(tmp_path, engine, state, in_background=True).finish()
+    restored = jzero.restore(tmp_path, engine, params)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak + max(live) - min(live) < size / 6
+    chex.assert_trees_all_equal(engine.params(restored), params)
 
 
 def test_another_precision_keeps_the_master_weights_and_starts_its_own_loss_scale(saved):
@@ -174,7 +270,7 @@ def test_another_model_or_optimizer_is_refused(saved, params, optimizer, message
 
 
 def test_a_flipped_bit_is_caught(saved, copy):
-    flip_a_bit(copy, saved[1].params(saved[2])["layers"]["w"])
+    flip_a_bit(copy, "params/layers/w")
     with pytest.raises(jzero.InputError, match="'params/layers/w' fails its checksum"):
         jzero.restore(copy, saved[1], PARAMS)
 
@@ -189,11 +285,20 @@ def test_a_cut_off_or_missing_file_is_named(saved, copy):
         jzero.restore(copy, saved[1], PARAMS)
 
 
-def test_orbax_files_that_make_no_sense(saved, copy):
-    for path in copy.rglob("*.ocdbt"):
-        path.write_bytes(bytes(path.stat().st_size))
-    with pytest.raises(jzero.InputError, match="damaged: Orbax cannot read"):
+def test_a_damaged_description_of_an_array(saved, copy):
+    path = copy / "arrays" / "3" / ".zarray"
+    path.write_bytes(bytes(path.stat().st_size))
+    with pytest.raises(jzero.InputError, match=r"damaged: arrays/3/\.zarray fails its checksum"):
         jzero.restore(copy, saved[1], PARAMS)
+
+
+def test_every_file_of_a_tokenizer_is_kept(saved, tmp_path):
+    texts = {"tokenizer.json": "{}", "chat_template.jinja": "é\r\n", "more/tools.jinja": ""}
+    path = start_save(tmp_path, *saved[1:], in_background=True, tokenizer=texts).finish()
+    assert Stored(path).tokenizer_files() == texts
+    (path / "tokenizer" / "tokenizer.json").write_text("[]")
+    with pytest.raises(jzero.InputError, match=r"tokenizer\.json fails its checksum"):
+        Stored(path)
 
 
 def test_a_damaged_manifest_and_a_later_format(saved, copy):
@@ -203,7 +308,7 @@ def test_a_damaged_manifest_and_a_later_format(saved, copy):
     with pytest.raises(jzero.InputError, match=r"manifest\.json fails its checksum"):
         jzero.restore(copy, saved[1], PARAMS)
     del manifest["crc32"]
-    manifest["crc32"] = zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+    manifest["crc32"] = f"{zlib.crc32(json.dumps(manifest, sort_keys=True).encode()):08x}"
     path.write_text(json.dumps(manifest))
     with pytest.raises(jzero.InputError, match=r"has format 2.*Upgrade"):
         jzero.restore(copy, saved[1], PARAMS)
@@ -212,7 +317,6 @@ def test_a_damaged_manifest_and_a_later_format(saved, copy):
         jzero.restore(copy, saved[1], PARAMS)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from Orbax
 def test_a_failed_write_leaves_the_checkpoint_that_it_would_replace(saved, copy):
     _, engine, state = saved
     zeroed = engine.edit(state, optax.tree.zeros_like)
@@ -229,7 +333,7 @@ def test_what_a_killed_save_leaves_behind(saved, copy, tmp_path):
     (tmp_path / "step-3.0a1b2c3d.partial" / "arrays").mkdir(parents=True)
     copy.rename(tmp_path / "step-2.replaced")
     chex.assert_trees_all_equal(jzero.restore(tmp_path, engine, PARAMS), state)
-    with pytest.warns(jzero.JzeroWarning, match="holds step 2, which `restore` will prefer"):
+    with pytest.warns(jzero.JzeroWarning, match="holds step-2, which `restore` will prefer"):
         jzero.save(tmp_path, engine, engine.init(PARAMS))
     assert names_in(tmp_path) == ["step-0", "step-2"]
 

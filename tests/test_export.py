@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from reference import GOLDEN, MLP, ROOT, make_engine, mlp_params, normal
+from reference import GOLDEN, MLP, make_engine, mlp_params, normal
 
 import jzero
 from jzero import models
@@ -18,7 +18,6 @@ from jzero.checkpoint.files import Stored
 from jzero.cli.main import main
 from jzero.data.tokenizer import Bytes, HuggingFace
 
-RUN = ROOT / "tests" / "format1"
 TEXT = "".join(map(chr, range(1, 400))) + " naïve  cafés\ncost €3 🙂"
 
 
@@ -59,16 +58,16 @@ def test_save_pretrained_with_a_tokenizer_names_its_special_tokens(tmp_path):
     assert (config["eos_token"], config.get("bos_token")) == ("<end>", None)
 
 
-def test_transformers_gives_the_same_tokens_and_logits(tmp_path):
+def test_transformers_gives_the_same_tokens_and_logits(format1, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    assert main(["export", str(RUN), str(tmp_path)]) == 0
+    assert main(["export", str(format1), str(tmp_path)]) == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert tokenizer(TEXT).input_ids == list(TEXT.encode())
     assert tokenizer.decode(list(TEXT.encode())) == TEXT
 
     model = models.named("gpt2-tiny", width=8, heads=2, max_length=8)
     engine = make_engine(model)
-    params = engine.params(jzero.restore(RUN, engine, model.init, weights_only=True))
+    params = engine.params(jzero.restore(format1, engine, model.init, weights_only=True))
     ids = np.array([tokenizer("the sun ").input_ids])
     with torch.no_grad():
         theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(ids))
@@ -76,7 +75,7 @@ def test_transformers_gives_the_same_tokens_and_logits(tmp_path):
     np.testing.assert_allclose(ours, theirs.logits, atol=1e-5, rtol=0)
 
 
-def test_what_cannot_be_exported(tmp_path, monkeypatch, capsys):
+def test_what_cannot_be_exported(format1, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     engine = make_engine(MLP)
     jzero.save("own", engine, engine.init(mlp_params()))
@@ -84,9 +83,9 @@ def test_what_cannot_be_exported(tmp_path, monkeypatch, capsys):
     for arguments, message in [
         (["nowhere", "model"], "no checkpoint in nowhere"),
         (["own", "model"], "not of a built-in model"),
-        ([str(RUN), "model", "--adapter"], "no LoRA weights"),
-        ([str(RUN), "file"], "Cannot write to file"),
-        ([str(RUN), "model", "--fast"], "'--fast' is unexpected"),
+        ([str(format1), "model", "--adapter"], "no LoRA weights"),
+        ([str(format1), "file"], "Cannot write to file"),
+        ([str(format1), "model", "--fast"], "'--fast' is unexpected"),
     ]:
         assert main(["export", *arguments]) == 2
         assert re.match(f"error: .*{message}", capsys.readouterr().err)

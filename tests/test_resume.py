@@ -1,11 +1,14 @@
 """`jzero train` when it is stopped, killed, or run again."""
 
 import contextlib
+import fcntl
 import json
+import os
 import random
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -18,9 +21,13 @@ from reference import ROOT
 from jzero.checkpoint import series
 from jzero.checkpoint.files import Stored
 from jzero.cli.main import main
+from jzero.errors import InputError
+from jzero.offload import limits
+from jzero.training import guards
 from jzero.training.feed import Feed
 from jzero.training.guards import StopSignals
 
+JZERO = [sys.executable, "-c", "import sys, jzero.cli.main as m; sys.exit(m.main())"]
 STEPS = 16
 SETTINGS = {
     "steps": STEPS,
@@ -38,6 +45,12 @@ SETTINGS = {
 def arguments(workdir, changes=None):
     settings = (f"--config.{name}={value}" for name, value in (SETTINGS | (changes or {})).items())
     return ["train", f"--workdir={workdir}", *settings]
+
+
+def caching(folder):
+    """An environment in which a restart does not compile again."""
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+    return os.environ | cache | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
 
 
 def figures(workdir):
@@ -110,7 +123,7 @@ def test_kills_during_saves_end_in_the_same_weights(tmp_path, unbroken, capsys):
     command = [sys.executable, ROOT / "scripts" / "train.py", *flags[1:], "--cpu_devices=8"]
     folder, rng = tmp_path / "checkpoints", random.Random(0)
     for step, delay in [(2, 0), (7, rng.uniform(0, 0.2))]:
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=caching(tmp_path)) as process:
             try:
                 while not any(any(folder.glob(f"step-{n}*")) for n in range(step, STEPS)):
                     assert process.poll() is None
@@ -129,6 +142,40 @@ def test_kills_during_saves_end_in_the_same_weights(tmp_path, unbroken, capsys):
     assert_same_run(tmp_path, unbroken)
 
 
+def test_a_launched_run_outlives_a_kill_and_saves_on_one_signal(tmp_path, unbroken):
+    run, log = tmp_path / "run", tmp_path / "log"
+    changes = {"steps": 100_000, "batch.micro": 1, "checkpoint.every_minutes": 0.001}
+    # The shell notes the process ID, which its program keeps.
+    noting = ["sh", "-c", 'echo $$ > "$0/pid-$RANK"; exec "$@"', tmp_path]
+    command = [*noting, *JZERO, *arguments(run, changes), "--cpu_devices=1"]
+
+    def signal_process_1(number, when):
+        while not when():
+            assert launcher.poll() is None, log.read_text()
+            time.sleep(0.01)
+        os.kill(int((tmp_path / "pid-1").read_text()), number)
+
+    launch = [*JZERO, "launch", "--processes=2", "--restarts=1", "--", *command]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(launch, stdout=output, stderr=output, env=caching(tmp_path)) as launcher,
+    ):
+        try:
+            signal_process_1(signal.SIGKILL, lambda: series.by_step(run / "checkpoints"))
+            signal_process_1(
+                signal.SIGTERM, lambda: re.search(r"(?s)Restored.*\nstep", log.read_text())
+            )
+            assert launcher.wait(120) == 75
+        finally:
+            launcher.kill()
+    shown, last = log.read_text(), Stored(series.find(run)).step
+    assert re.search("process 1 has died.*process 1 was ended by signal 9.*restart 1", shown, re.S)
+    assert shown.count(f"Stopped, and saved step {last}") == 1
+    found = figures(run)
+    assert [step for step, _, _ in found] == list(range(1, last + 1))
+    np.testing.assert_allclose(found[:STEPS], figures(unbroken)[:last], rtol=1e-4)
+
+
 def test_sigterm_and_ctrl_c_save_and_ask_to_run_again(tmp_path, unbroken, on_batch, capsys):
     handler = signal.getsignal(signal.SIGINT)
     signals = {2 * 8: signal.SIGTERM, 6 * 8: signal.SIGINT}
@@ -138,6 +185,24 @@ def test_sigterm_and_ctrl_c_save_and_ask_to_run_again(tmp_path, unbroken, on_bat
     assert not (tmp_path / "metrics.earlier.jsonl").exists()
     assert signal.getsignal(signal.SIGINT) is handler
     assert_same_run(tmp_path, unbroken)
+
+
+def test_the_lock_of_another_host_counts_only_while_its_run_lives(tmp_path, monkeypatch):
+    monkeypatch.setattr(guards, "_PULSE_SECONDS", 0.02)
+    lock = tmp_path / "lock"
+    with guards.locked(tmp_path):
+        lock.write_text("another-host")
+        with monkeypatch.context() as patch, pytest.raises(InputError, match="Another run"):
+            patch.setattr(fcntl, "flock", lambda *_: None)  # as where locks stay within a host
+            guards.locked(tmp_path).__enter__()
+    assert lock.read_text() == ""
+
+    monkeypatch.setattr(guards, "_DEAD_SECONDS", 0.1)
+    lock.write_text("a-dead-host")
+    with lock.open() as stale:
+        fcntl.flock(stale, fcntl.LOCK_EX)
+        with guards.locked(tmp_path):
+            assert lock.read_text() == socket.gethostname()
 
 
 def test_only_a_second_ctrl_c_interrupts():
@@ -152,13 +217,13 @@ def test_only_a_second_ctrl_c_interrupts():
 @pytest.mark.filterwarnings("always::jzero.errors.JzeroWarning")
 def test_damaged_checkpoints_are_set_aside(run, unbroken, capsys):
     folder = run / "checkpoints"
-    flip_a_bit(folder / "step-16", tensor(folder / "step-16"))
+    flip_a_bit(folder / "step-16", "params/embed/tokens")
     cut_off(short := largest_file(folder / "step-15" / "arrays"))
     lines = (run / "metrics.jsonl").read_text().splitlines()
     (run / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 1']))
     assert main(arguments(run)) == 0
     shown = capsys.readouterr()
-    assert re.search("step-16 is damaged: .*checksum. It is now step-16.damaged-1", shown.err)
+    assert re.search("step-16 is damaged: .*checksum in .*. It is now step-16.damaged-1", shown.err)
     assert re.search(f"step-15 is damaged: .*{short.name}", shown.err)
     assert "Restored step 10" in shown.out
     assert {"step-15.damaged-1", "step-16.damaged-1", "step-16"} < checkpoints(run)
@@ -215,11 +280,19 @@ def test_weights_from_another_run(tmp_path, unbroken):
     np.testing.assert_array_equal(tensor(tmp_path / "checkpoints" / "step-1"), tensor(source))
 
 
-def test_format_1_resumes(tmp_path, monkeypatch):
-    """The fixture is permanent: see its README."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format1", tmp_path / "run"))
+def test_a_run_goes_on_from_nvme_without_a_sample(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv(limits.HOST_LIMIT, raising=False)
+    changes = {"steps": 17, "zero.stage": 3, "log.sample_tokens": 2, "offload.nvme_path": tmp_path}
+    assert main(arguments(run, changes | {"offload.params": "nvme"})) == 0
+    assert re.search("Restored step 16.*No sample", capsys.readouterr().out, re.S)
+    assert limits.HOST_LIMIT in os.environ
+    assert Stored(series.find(run)).step == 17
+
+
+def test_format_1_resumes(format1, monkeypatch):
+    monkeypatch.chdir(format1)
     assert main(["train", "--workdir=.", "--gin_file=run.gin", "--config.steps=5"]) == 0
-    expected = json.loads((tmp_path / "run" / "later_steps.json").read_text())
-    np.testing.assert_allclose(figures(tmp_path / "run"), expected, rtol=1e-4)
+    expected = json.loads((format1 / "later_steps.json").read_text())
+    np.testing.assert_allclose(figures(format1), expected, rtol=1e-4)
     assert main(["export", "checkpoints/step-2", "model"]) == 0
-    assert (tmp_path / "run" / "model" / "tokenizer.json").exists()
+    assert (format1 / "model" / "tokenizer.json").exists()

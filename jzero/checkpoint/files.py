@@ -1,97 +1,101 @@
 """The files of one checkpoint. docs/checkpoints.md states this format, which never changes."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
 import json
-import math
 import os
-import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jzero.checkpoint import arrays, boxes
+from jzero.checkpoint.boxes import Index, Piece
 from jzero.errors import InputError
 
 FORMAT = 1
-MANIFEST, ARRAYS, TOKENIZER = "manifest.json", "arrays", "tokenizer.json"
+MANIFEST, ARRAYS, TOKENIZER = "manifest.json", "arrays", "tokenizer"
 PARAMS, OPTIMIZER = "params/", "optimizer/"
-_READ_BYTES = 256 * 2**20  # small tensors are read together, since each call of Orbax is slow
+THREADS = 4  # that read or write chunks
 
 
 class DamagedError(InputError):
     """A checkpoint is not as it was written."""
 
     def __init__(self, folder: Path, reason: str) -> None:
-        self.finding = f"The checkpoint {folder} is damaged: {reason}."
+        self.reason, self.finding = reason, f"The checkpoint {folder} is damaged: {reason}."
         super().__init__(f"{self.finding} Copy it again from its source, or use an earlier one.")
 
 
 @dataclasses.dataclass(frozen=True)
-class Snapshot:
-    """What a checkpoint holds, on the host."""
+class Facts:
+    """What a checkpoint holds besides tensors."""
 
     step: int
-    tensors: dict[str, np.ndarray]
     config: dict[str, Any]  # by dotted name
     model: dict[str, Any] | None  # a built-in model's config.json
     data: dict[str, int] | None = None  # where `jzero train` is in its text
-    tokenizer: str | None = None  # the text of a tokenizer.json
+    tokenizer: Mapping[str, str] = dataclasses.field(default_factory=dict)  # each file's text
 
 
-def write(folder: Path, snapshot: Snapshot) -> None:
-    """Fills an empty folder."""
-    tensors = {}
-    arrays: dict[str, np.ndarray] = {}
-    for name, array in snapshot.tensors.items():
-        # Numbered, since Orbax gives "." and "/" in a key a meaning. It refuses empty arrays.
-        key = str(len(arrays)) if array.size else None
-        kind = {"shape": array.shape, "dtype": array.dtype.name}
-        tensors[name] = {"array": key, **kind, "crc32": _crc32(array)}
-        if key is not None:
-            arrays[key] = array
-    ocp, context = _orbax()
-    context.array.saving.use_compression = False  # trained floats hardly shrink
-    context.memory.deepcopy_host_arrays = False  # the snapshot is a copy already
-    with context:
-        ocp.save(folder.resolve() / ARRAYS, arrays)
-    # Orbax notes the absolute path in this marker, and a checkpoint may be published.
-    for marker in folder.rglob("commit_success.txt"):
-        marker.write_bytes(b"")
-    tokenizer = None if snapshot.tokenizer is None else snapshot.tokenizer.encode()
-    if tokenizer is not None:
-        (folder / TOKENIZER).write_bytes(tokenizer)
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+def chunk_path(key: str, index: Index) -> str:
+    return f"{ARRAYS}/{key}/{arrays.chunk_file(index)}"
+
+
+def complete(
+    folder: Path, facts: Facts, forms: Mapping[str, arrays.Form], chunks: Mapping[str, list[int]]
+) -> None:
+    """Writes all but the chunks. `chunks` has the size and the checksum of each, by its path."""
+    # Numbered, since Orbax gives "." and "/" in a key a meaning. It refuses empty arrays.
+    keys = {name: str(n) for n, name in enumerate(forms) if 0 not in forms[name].shape}
+    arrays.describe(folder / ARRAYS, {key: forms[name] for name, key in keys.items()})
+    tensors: dict[str, dict[str, Any]] = {}
+    for name, (shape, dtype, chunk) in forms.items():
+        indices = boxes.cells(boxes.whole(shape), chunk) if name in keys else ()
+        shares = [chunks[chunk_path(keys[name], index)][1] for index in indices]
+        tensors[name] = {"shape": shape, "dtype": dtype, "checksum": boxes.spelled(shares)}
+        tensors[name] |= {"array": keys.get(name)}
+    for name, text in facts.tokenizer.items():
+        (folder / TOKENIZER / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / TOKENIZER / name).write_bytes(text.encode())
+
+    files = {path: [size, boxes.spelled([share])] for path, (size, share) in chunks.items()}
+    for path in folder.rglob("*"):
+        if (name := path.relative_to(folder).as_posix()) not in files and path.is_file():
+            files[name] = [path.stat().st_size, _crc32(path.read_bytes())]
+            sync(path)
     manifest = {
         "format": FORMAT,
-        "step": snapshot.step,
-        "config": snapshot.config,
-        "model": snapshot.model,
-        "data": snapshot.data,
-        "tokenizer_crc32": None if tokenizer is None else zlib.crc32(tokenizer),
+        "step": facts.step,
+        "config": facts.config,
+        "model": facts.model,
+        "data": facts.data,
         "tensors": tensors,
-        "files": {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths},
+        "files": dict(sorted(files.items())),
     }
     manifest["crc32"] = _manifest_crc32(manifest)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    for path in {folder / MANIFEST, *(folder / up for name in files for up in Path(name).parents)}:
+        sync(path)
 
 
 class Stored:
-    """A checkpoint on disk. Opening checks the manifest and the sizes; reading checks the rest."""
+    """A checkpoint on disk. Opening checks all but the content of chunks, and reading checks that.
 
-    def __init__(self, folder: Path) -> None:
+    In a job of several processes, one may check the files for all.
+    """
+
+    def __init__(self, folder: Path, check_files: bool = True) -> None:
         self.folder = folder
-        try:
-            self._manifest = manifest = self._read_manifest()
-            for name, size in manifest["files"].items():
-                if (found := self._file(name).stat().st_size) != size:
-                    raise DamagedError(folder, f"{name} has {found} bytes, not {size}")
-        except OSError as cause:
-            raise InputError(
-                f"Cannot read {cause.filename}: {cause.strerror}. Check its permissions and disk."
-            ) from cause
+        with self._reading():
+            manifest = self._read_manifest()
+            self._files: dict[str, list[Any]] = manifest["files"]
+            for name in self._files if check_files else ():
+                self._check(name)
         self.step: int = manifest["step"]
         self.config: dict[str, Any] = manifest["config"]
         self.model: dict[str, Any] | None = manifest["model"]
@@ -99,50 +103,65 @@ class Stored:
         self.tensors: dict[str, dict[str, Any]] = manifest["tensors"]
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
-        """The tensors, a few at a time, so that the host need not hold them all."""
-        group: dict[str, np.ndarray] = {}
-        size = 0
+        """Whole tensors, one at a time."""
         for name in names:
-            shape, dtype = self.tensors[name]["shape"], jnp.dtype(self.tensors[name]["dtype"])
-            group[name] = np.empty(shape, dtype)
-            size += math.prod(shape) * dtype.itemsize
-            if size >= _READ_BYTES:
-                yield from self._read_group(group)
-                group, size = {}, 0
-        yield from self._read_group(group)
+            array = np.empty(self.tensors[name]["shape"], jnp.dtype(self.tensors[name]["dtype"]))
+            self.fill(name, [(boxes.whole(array.shape), array)])
+            yield name, array
 
-    def tokenizer(self) -> str | None:
-        if (expected := self._manifest["tokenizer_crc32"]) is None:
-            return None
-        if zlib.crc32(raw := self._file(TOKENIZER).read_bytes()) != expected:
-            raise DamagedError(self.folder, f"{TOKENIZER} fails its checksum")
-        return raw.decode()
+    def fill(self, name: str, pieces: list[Piece]) -> None:
+        """Copies a tensor into `pieces` of it. It reads only the chunks that they touch."""
+        key, shape = self.tensors[name]["array"], self.tensors[name]["shape"]
+        if key is None:
+            return
+
+        def read(index: Index, targets: list[Piece]) -> None:
+            box, path = boxes.cell_box(index, chunk, shape), chunk_path(key, index)
+            piece = box, np.asarray(store[boxes.slices(box)].read().result())
+            # Orbax and TensorStore return a flipped bit in silence.
+            if boxes.spelled([boxes.checksum(piece, shape)]) != self._files[path][1]:
+                raise DamagedError(self.folder, f"the tensor {name!r} fails its checksum in {path}")
+            for target in targets:
+                boxes.copy(piece, target)
+
+        with self._reading(), concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
+            store = arrays.to_read(self.folder / ARRAYS / key)
+            chunk = store.chunk_layout.read_chunk.shape or ()
+            wanted = boxes.by_cell(pieces, chunk)
+            list(pool.map(read, wanted, wanted.values()))
 
     def tokenizer_files(self) -> dict[str, str]:
         """The text of each of the tokenizer's files, by name. `jzero.save` stores none."""
-        return {} if (text := self.tokenizer()) is None else {TOKENIZER: text}
+        names = (name for name in self._files if name.startswith(f"{TOKENIZER}/"))
+        with self._reading():
+            return {
+                name.partition("/")[2]: self._file(name).read_bytes().decode() for name in names
+            }
 
-    def _read_group(self, blanks: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-        keys = {name: self.tensors[name]["array"] for name in blanks}
-        targets = {key: blanks[name] for name, key in keys.items() if key is not None}
-        ocp, context = _orbax()
-        context.pytree.loading.partial_load = True
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A fault of this machine is no damage, and must not get a checkpoint set aside."""
         try:
-            with context:
-                arrays = ocp.load(self.folder.resolve() / ARRAYS, targets) if targets else {}
-        except MemoryError:
+            yield
+        except InputError:
             raise
-        except Exception as cause:  # Orbax raises bare Exceptions
-            reason = f"Orbax cannot read {ARRAYS}/ ({root_cause(cause)})"
-            raise DamagedError(self.folder, reason) from cause
-        for name, key in keys.items():
-            array = blanks[name] if key is None else arrays.pop(key, None)
-            # Orbax itself returns a flipped bit in silence.
-            if not isinstance(array, np.ndarray) or _crc32(array) != self.tensors[name]["crc32"]:
-                raise DamagedError(self.folder, f"the tensor {name!r} fails its checksum")
-            yield name, array
+        except (OSError, ValueError) as cause:  # TensorStore raises ValueError
+            raise InputError(
+                f"Cannot read the checkpoint {self.folder}: {arrays.root_cause(cause)}. "
+                "Check its permissions and its disk."
+            ) from cause
+
+    def _check(self, name: str) -> None:
+        path, (size, checksum) = self._file(name), self._files[name]
+        if (found := path.stat().st_size) != size:
+            raise DamagedError(self.folder, f"{name} has {found} bytes, not {size}")
+        is_chunk = name.startswith(f"{ARRAYS}/") and path.name[0].isdecimal()
+        if not is_chunk and _crc32(path.read_bytes()) != checksum:
+            raise DamagedError(self.folder, f"{name} fails its checksum")
 
     def _file(self, name: str) -> Path:
+        if ".." in Path(name).parts or Path(name).is_absolute():  # export writes by these names
+            raise DamagedError(self.folder, f"{MANIFEST} lists {name}, which lies outside")
         if not (path := self.folder / name).is_file():
             raise DamagedError(self.folder, f"{name} is missing")
         return path
@@ -162,25 +181,18 @@ class Stored:
         return manifest
 
 
-def root_cause(error: BaseException) -> str:
-    """The first error of a chain, without the details that TensorStore appends."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    if code := re.search(r"os_error_code='(\d+)'", str(error)):
-        return os.strerror(int(code[1]))
-    return str(error).partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
-def _crc32(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+def _crc32(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"
 
 
-def _manifest_crc32(manifest: dict[str, Any]) -> int:
+def _manifest_crc32(manifest: dict[str, Any]) -> str:
     rest = {key: value for key, value in manifest.items() if key != "crc32"}
-    return zlib.crc32(json.dumps(rest, sort_keys=True).encode())
-
-
-def _orbax() -> tuple[Any, Any]:
-    from orbax.checkpoint import v1  # slow to import, and `import jzero` does not need it
-
-    return v1, v1.Context()
+    return _crc32(json.dumps(rest, sort_keys=True).encode())

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from jzero.checkpoint import files
-from jzero.errors import InputError, JzeroError
+from jzero.errors import InputError
 from jzero.text import expanded
 
 IN_WORKDIR = "checkpoints"
@@ -34,30 +34,31 @@ def find(source: str | os.PathLike[str]) -> Path:
     )
 
 
-def add(folder: Path, snapshot: files.Snapshot) -> Path:
-    """Writes a checkpoint, which is on the disk when this returns."""
-    final = folder / f"step-{snapshot.step}"
-    partial, replaced = _partial(final), final.with_suffix(_REPLACED)
+def begin(folder: Path, step: int) -> Path:
+    """An empty folder to write a checkpoint in, for `commit` or `discard`."""
+    final = folder / f"step-{step}"
     if final.exists() and not _is_checkpoint(final):
         raise InputError(f"{final} exists and is no checkpoint. Move it, or save elsewhere.")
-    try:
-        _tidy(folder)
-        partial.mkdir(parents=True)
-        files.write(partial, snapshot)
-        for path in [*partial.rglob("*"), partial]:
-            _sync(path)
-        if final.exists():
-            final.rename(replaced)
-        partial.rename(final)
-        _sync(folder)
-        _tidy(folder)
-    except Exception as cause:  # Orbax passes on the disk's errors under several types
-        shutil.rmtree(partial, ignore_errors=True)
-        raise JzeroError(
-            f"Cannot save step {snapshot.step} in {folder}: {files.root_cause(cause)}. Earlier "
-            "checkpoints are unharmed. Check the disk's free space and the folder's permissions."
-        ) from cause
+    _tidy(folder)
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    (partial := _partial(final)).mkdir(parents=True)
+    for path in new:
+        files.sync(path.parent)
+    return partial
+
+
+def commit(partial: Path) -> Path:
+    final = partial.with_name(partial.name.partition(".")[0])
+    if final.exists():
+        final.rename(final.with_suffix(_REPLACED))
+    partial.rename(final)
+    files.sync(final.parent)
+    _tidy(final.parent)
     return final
+
+
+def discard(partial: Path) -> None:
+    shutil.rmtree(partial, ignore_errors=True)
 
 
 def prune(folder: Path, keep: int, keep_every: int) -> None:
@@ -84,14 +85,14 @@ def _is_checkpoint(folder: Path) -> bool:
 
 
 def _partial(checkpoint: Path) -> Path:
-    """A new name each time, since Orbax may go on writing for a moment after it has failed."""
+    """A new name each time, since a process of a killed job may go on writing for a moment."""
     return checkpoint.with_suffix(f".{uuid.uuid4().hex[:8]}{_PARTIAL}")
 
 
 def _tidy(folder: Path) -> None:
     """Clears up after a save, which may have been killed at any point."""
     for path in folder.glob(f"step-*{_PARTIAL}"):
-        shutil.rmtree(path, ignore_errors=True)
+        discard(path)
     for path in _marked(folder, _REPLACED).values():
         if path.with_suffix("").exists():
             _delete(path)
@@ -105,11 +106,3 @@ def _delete(checkpoint: Path) -> None:
         doomed.unlink()
     else:
         shutil.rmtree(doomed)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

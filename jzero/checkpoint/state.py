@@ -1,50 +1,59 @@
 """An engine's state to named tensors in true shapes, and back under any layout.
 
-Each tensor passes through host memory, so no device holds more than its own shards.
+Each process moves only its own shards, one tensor at a time.
 """
 
 import collections
 import dataclasses
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzero.checkpoint import series
-from jzero.checkpoint.files import OPTIMIZER, PARAMS, Snapshot, Stored
+from jzero.checkpoint import series, shards
+from jzero.checkpoint.files import OPTIMIZER, PARAMS, DamagedError, Facts, Stored
+from jzero.checkpoint.writing import Save
 from jzero.config.deepspeed import flatten
 from jzero.config.schema import Config
 from jzero.engine.engine import Engine
 from jzero.engine.program import Program
-from jzero.engine.state import State, best_copies, from_host, is_key, shapes_of, to_host
+from jzero.engine.state import State, best_copies, is_key, shapes_of
 from jzero.errors import InputError, warn
-from jzero.models import GPT2, Llama, hf_formats
+from jzero.layout.tiling import Tiling
+from jzero.models import hf_formats
+from jzero.models.decoder import Decoder
+from jzero.offload.limits import warn_of_limits
 from jzero.optim.loss_scale import LossScaler, ScaleState
 from jzero.paths import PyTree, is_function, leaf_paths
+from jzero.processes import job
 from jzero.text import expanded
 
+T = TypeVar("T")
 Folder = str | os.PathLike[str]
 # The saved loss scale means nothing once one of these has changed.
 _KIND_OF_SCALE = ("precision.dtype", "loss_scale.fixed")
+_RESTORE = "jzero.restore"
 
 
 def save(folder: Folder, engine: Engine, state: State) -> Path:
     """Writes `state` to `folder/step-N`, and returns that path once it is safe on the disk.
 
-    A checkpoint of the same step is replaced, and those of other steps stay.
+    A checkpoint of the same step is replaced, and those of other steps stay. Every process must
+    call it.
     """
     folder = expanded(folder)
-    taken = snapshot(engine, state)
-    if (newest := max(series.by_step(folder), default=0)) > taken.step:
+    path = start_save(folder, engine, state, in_background=False).finish()
+    if job.is_first() and path != (newest := series.find(folder)):
         warn(
-            f"{folder} holds step {newest}, which `restore` will prefer to this step {taken.step}. "
+            f"{folder} holds {newest.name}, which `restore` will prefer to this {path.name}. "
             "Give each run a folder of its own."
         )
-    return series.add(folder, taken)
+    return path
 
 
 def restore(folder: Folder, engine: Engine, params: PyTree, *, weights_only: bool = False) -> State:
@@ -56,19 +65,32 @@ def restore(folder: Folder, engine: Engine, params: PyTree, *, weights_only: boo
         params: as for `engine.init`. Only its shapes are read.
         weights_only: start at step 0 with a fresh optimizer, which may be another one.
     """
-    return load(Stored(series.find(folder)), engine, params, weights_only)
+    job.agree(_RESTORE, {"the folder": os.fspath(folder), "weights_only": weights_only})
+    checkpoint = Path(job.first(_RESTORE, lambda: str(series.find(folder))))
+    return load(opened(checkpoint), engine, params, weights_only)
 
 
-def snapshot(engine: Engine, state: State) -> Snapshot:
-    """Copies the state to the host. It may be donated as soon as this returns."""
+def start_save(
+    folder: Path, engine: Engine, state: State, *, in_background: bool, **of_run: Any
+) -> Save:
+    """The state may be donated as soon as this returns. `of_run` are further `Facts`."""
     program, model = _inside(engine, state)
-    tensors = {}
-    trees = map(_saved_part, (_names(program), state, program.tilings))
-    for name, array, tiling in zip(*trees, strict=True):
-        array = tiling.unpad(to_host(array))
-        tensors[name] = np.asarray(jax.random.key_data(array) if is_key(array) else array)
-    description = None if model is None else hf_formats.write_config(model)
-    return Snapshot(int(tensors["step"]), tensors, settings_of(engine.config), description)
+    facts = Facts(int(state.step), settings_of(engine.config), _description(model), **of_run)
+    names, arrays, tilings = map(_saved_part, (_names(program), state, program.tilings))
+    room = sum(map(_room_for_copies, arrays)) if in_background else 0
+    tensors = zip(names, arrays, tilings, strict=True)
+    return Save(folder, facts, tensors, room / jax.process_count())
+
+
+def opened(checkpoint: Path) -> Stored:
+    """Every process gets the checkpoint, or every process raises."""
+
+    def open_it() -> Stored:
+        if not checkpoint.is_dir():
+            raise InputError(f"{checkpoint} is missing. Keep it where all hosts can read it.")
+        return Stored(checkpoint, check_files=job.is_first())
+
+    return _together(checkpoint, open_it)
 
 
 def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = False) -> State:
@@ -80,11 +102,13 @@ def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = Fa
     trees = map(_saved_part, (names, abstract, program.tilings))
     wanted = {name: _kind(array, tiling.shape) for name, array, tiling in zip(*trees, strict=True)}
     _require_same_model(stored, wanted, model)
+    warn_of_limits(program.layout)
+    job.each(_RESTORE, program.keeper.require_room)
     if weights_only:
         parts = ((tree.weights, tree.master) for tree in (names, abstract, program.tilings))
-        return program.start(*_place(stored, *parts))
+        return program.start(*_place(stored, program, *parts))
     _require_same_optimizer(stored, wanted, engine.config)
-    state = _place(stored, names, abstract, program.tilings)
+    state = _place(stored, program, names, abstract, program.tilings)
     settings = settings_of(engine.config)
     if any(stored.config[name] != settings[name] for name in _KIND_OF_SCALE):
         fresh = jax.device_put(LossScaler(engine.config).init(), program.shardings.scaling)
@@ -97,12 +121,19 @@ def settings_of(config: Config) -> dict[str, Any]:
     return json.loads(json.dumps(flatten(dataclasses.asdict(config))))
 
 
-def _inside(engine: Engine, state: State | None = None) -> tuple[Program, GPT2 | Llama | None]:
+def _inside(engine: Engine, state: State | None = None) -> tuple[Program, Decoder | None]:
     """The engine's program, and its model if that is built in. Checks that `state` is its own."""
     if state is not None:
         engine._check_state(state)
     model = engine._recipe.chain
-    return engine._program, model if isinstance(model, GPT2 | Llama) else None
+    return engine._program, model if isinstance(model, Decoder) else None
+
+
+def _description(model: Decoder | None) -> dict[str, Any] | None:
+    try:
+        return None if model is None else hf_formats.write_config(model)
+    except InputError:  # no Hugging Face model has its options, which must not cost a save
+        return None
 
 
 def _names(program: Program) -> State:
@@ -138,30 +169,67 @@ def _saved_part(state: State) -> list[Any]:
     return [state.step, state.key, *best_copies(state), *state.moments, *state.scaling]
 
 
-def _place(stored: Stored, names: PyTree, abstract: PyTree, tilings: PyTree) -> PyTree:
+def _room_for_copies(array: Any) -> float:
+    """What a save may add on the host. Of a state that lives there, a copy would double it."""
+    if not isinstance(array, jax.Array):  # it is in a file, because the host has no room
+        return 0
+    device: Any = next(iter(array.sharding.device_set))
+    is_on_host = device.platform == "cpu" or array.sharding.memory_kind != "device"
+    return array.nbytes / 4 if is_on_host else array.nbytes
+
+
+def _together(checkpoint: Path, read: Callable[[], T]) -> T:
+    """Each process reads other chunks, and all must hear of the damage that one finds."""
+    results = []
+
+    def damage() -> str | None:
+        try:
+            results.append(read())
+        except DamagedError as error:
+            return error.reason
+        return None
+
+    if reason := next(filter(None, job.each(_RESTORE, damage)), None):
+        raise DamagedError(checkpoint, reason)
+    return results[0]
+
+
+def _place(
+    stored: Stored, program: Program, names: PyTree, abstract: PyTree, tilings: PyTree
+) -> PyTree:
     leaves, tree = jax.tree.flatten(abstract)
-    places = collections.defaultdict(list)
+    places = collections.defaultdict[str, dict[int, Tiling]](dict)
     pairs = zip(jax.tree.leaves(names), jax.tree.leaves(tilings), strict=True)
     for index, (name, tiling) in enumerate(pairs):
-        places[name].append((index, tiling))
-    for name, array in stored.read(places):
-        for index, tiling in places[name]:
-            like = leaves[index]
+        places[name][index] = tiling
+
+    def read(name: str) -> None:
+        blanks = {
+            index: shards.Blank(_as_data(leaves[index]), leaves[index].sharding, tiling)
+            for index, tiling in places[name].items()
+        }
+        stored.fill(name, [piece for blank in blanks.values() for piece in blank.pieces])
+        for index, blank in blanks.items():
+            like, array = leaves[index], blank.place()
             if is_key(like):
-                placed = tiling.pad(jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype))
-            else:
-                placed = from_host(like.sharding.mesh, array, tiling, like.dtype)
-            leaves[index] = jax.device_put(placed, like.sharding)
+                array = jax.random.wrap_key_data(array, dtype=like.dtype)
+            leaves[index] = program.keep(array, places[name][index])
+
+    _together(stored.folder, lambda: list(map(read, places)))
     return jax.tree.unflatten(tree, leaves)
+
+
+def _as_data(like: Any) -> Any:
+    """A random key is stored as its raw data."""
+    bare = jax.ShapeDtypeStruct(like.shape, like.dtype)
+    return jax.eval_shape(jax.random.key_data, bare) if is_key(like) else bare
 
 
 def _kind(array: Any, shape: tuple[int, ...]) -> str:
     """What a saved tensor must agree in. Floats of any width are cast."""
-    if is_key(array):
-        array = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, array.dtype))
-        shape = array.shape
+    array = _as_data(jax.ShapeDtypeStruct(shape, array.dtype))
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
-    return f"{'float' if is_float else array.dtype}{list(shape)}"
+    return f"{'float' if is_float else array.dtype}{list(array.shape)}"
 
 
 def _differences(stored: Stored, wanted: dict[str, str], prefix: str) -> str:
@@ -177,7 +245,7 @@ def _differences(stored: Stored, wanted: dict[str, str], prefix: str) -> str:
     return "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if len(changes) > 3 else "")
 
 
-def _require_same_model(stored: Stored, wanted: dict[str, str], model: GPT2 | Llama | None) -> None:
+def _require_same_model(stored: Stored, wanted: dict[str, str], model: Decoder | None) -> None:
     changes = _differences(stored, wanted, PARAMS)
     if not changes and model is not None and stored.model is not None:
         # No shape tells how the attention's columns split into heads.

@@ -1,25 +1,37 @@
 """The flags of `jzero train`."""
 
 import argparse
+import contextlib
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from jzero.config import files
 from jzero.errors import ConfigError, suggest
+from jzero.offload.limits import raise_limits
+from jzero.processes import job
+from jzero.processes.launcher import RUN_AGAIN
 from jzero.text import expanded
 from jzero.training.loop import train
 
-_RUN_AGAIN = 75  # EX_TEMPFAIL. Unlike 143, it tells a scheduler that the run has saved.
 _OVERRIDE = "--config."
 _FLAGS: dict[str, dict[str, Any]] = {
     "--workdir": {"metavar": "FOLDER", "help": "for logs and checkpoints; a run there resumes"},
-    "--config": {"metavar": "FILE.py", "help": "a file whose get_config() returns a ConfigDict"},
+    "--config": {
+        "metavar": "FILE",
+        "help": "a Python file whose get_config() gives a ConfigDict, or a resolved_config.json",
+    },
     "--gin_file": {"metavar": "FILE.gin", "action": "append", "help": "a gin file; may repeat"},
     "--gin_param": {"metavar": "BINDING", "action": "append", "help": "such as 'Zero.stage=3'"},
     "--deepspeed": {"metavar": "FILE.json", "help": "a DeepSpeed config"},
-    "--cpu_devices": {"metavar": "N", "type": int, "help": "run on N simulated CPU devices"},
+    "--cpu_devices": {
+        "metavar": "N",
+        "type": int,
+        "help": "simulate N CPU devices in each process",
+    },
 }
 
 
@@ -53,7 +65,15 @@ def run(args: argparse.Namespace, rest: Sequence[str]) -> int:
             raise ConfigError(f"--cpu_devices is {args.cpu_devices}. Set it to 1 or more.")
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", args.cpu_devices)
-    return 0 if train(config, expanded(args.workdir)) else _RUN_AGAIN
+    raise_limits(config)
+    job.join_processes(config)
+    job.agree_on_config(config)
+    with contextlib.ExitStack() as quiet:
+        if not job.is_first():
+            quiet.enter_context(
+                contextlib.redirect_stdout(quiet.enter_context(Path(os.devnull).open("w")))
+            )
+        return 0 if train(config, expanded(args.workdir)) else RUN_AGAIN
 
 
 def _overrides(arguments: Sequence[str]) -> dict[str, str]:

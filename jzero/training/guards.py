@@ -2,35 +2,87 @@
 
 import contextlib
 import fcntl
+import os
 import signal
+import socket
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from jzero.errors import InputError, warn
+from jzero.errors import InputError
+
+_PULSE_SECONDS, _DEAD_SECONDS = 2.0, 30.0
 
 
 @contextlib.contextmanager
 def locked(workdir: Path) -> Iterator[None]:
-    """Makes the folder and keeps other runs out. The kernel frees the lock of a dead process."""
-    try:
-        workdir.mkdir(parents=True, exist_ok=True)
-        file = (workdir / "lock").open("a")
-    except OSError as cause:
-        raise InputError(
-            f"Cannot write to {workdir}: {cause.strerror}. Choose another --workdir."
-        ) from cause
-    with file:
+    """Makes the folder and keeps other runs out.
+
+    On one host an `flock` does that, which the kernel frees when its process dies. A shared file
+    system may ignore it, or keep that of a dead host. So the file also names its host, and is
+    touched for as long as the run lives.
+    """
+    path, host = workdir / "lock", socket.gethostname()
+    taken = InputError(f"Another run is using {workdir}. Stop it, or choose another --workdir.")
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another run is using {workdir}. Stop it, or choose another --workdir."
-            ) from None
+            workdir.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("a+", errors="replace"))
+            file.seek(0)
+            if (holder := file.read()) not in ("", host):
+                print(f"Waiting up to {_DEAD_SECONDS:g} s for a sign of a run on {holder!r:.80}")
+                if _has_pulse(path):
+                    raise taken
+                path.unlink(missing_ok=True)
+                file = stack.enter_context(path.open("a+"))
+            is_ours = _flock(file)
+            if is_ours is False or (is_ours is None and holder == host and _has_pulse(path)):
+                raise taken
+            file.truncate(0)
+            print(host, end="", file=file, flush=True)
         except OSError as cause:
-            warn(f"{workdir} cannot be locked ({cause.strerror}). Start no second run in it.")
+            raise InputError(
+                f"Cannot write to {workdir}: {cause.strerror}. Choose another --workdir."
+            ) from cause
+        is_over = threading.Event()
+        pulse = threading.Thread(target=_beat, args=(file, is_over), daemon=True)
+        pulse.start()
+        stack.callback(pulse.join)
+        stack.callback(is_over.set)
         yield
+
+
+def _flock(file: TextIO) -> bool | None:
+    """None where the file system has no locks."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as cause:
+        return False if isinstance(cause, BlockingIOError) else None
+    return True
+
+
+def _beat(file: TextIO, is_over: threading.Event) -> None:
+    while not is_over.wait(_PULSE_SECONDS):
+        with contextlib.suppress(OSError):
+            os.utime(file.fileno())
+    with contextlib.suppress(OSError):
+        file.truncate(0)
+
+
+def _has_pulse(path: Path) -> bool:
+    def touched() -> int:
+        with path.open() as file:  # opening makes NFS ask its server
+            return os.fstat(file.fileno()).st_mtime_ns
+
+    # The hosts' clocks may differ, so only a change counts.
+    before, deadline = touched(), time.monotonic() + _DEAD_SECONDS
+    while touched() == before:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_PULSE_SECONDS / 4)
+    return True
 
 
 class StopSignals(contextlib.ExitStack):

@@ -1,5 +1,6 @@
 """The training loop behind `jzero train`."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator
@@ -8,16 +9,20 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jzero import models
 from jzero.checkpoint import series
-from jzero.checkpoint.state import snapshot
+from jzero.checkpoint.state import start_save
 from jzero.config.schema import Config
+from jzero.engine.batches import from_own_rows, own_rows
 from jzero.engine.engine import Engine, Metrics
-from jzero.engine.state import State
+from jzero.engine.state import State, to_host
 from jzero.layout.layout import format_bytes
+from jzero.layout.mesh import DATA
 from jzero.models import tokens
 from jzero.models.tokens import Batch
+from jzero.processes import job
 from jzero.training import guards, inputs, logs, resume
 from jzero.training.saver import Saver
 
@@ -28,27 +33,31 @@ def train(config: Config, workdir: Path) -> bool:
     """Trains, or goes on from a checkpoint. False means that a signal stopped it, after a save."""
     given, params = inputs.load(config)
     engine, feed, folder = given.engine, given.feed, workdir / series.IN_WORKDIR
+    job.agree("start-up", {"--workdir": str(workdir), "the text's checksum": feed.checksum})
 
-    with guards.locked(workdir):
+    with contextlib.ExitStack() as held:
+        job.first("the lock", lambda: held.enter_context(guards.locked(workdir)))
         state, rows = resume.first_state(folder, engine, params, feed.checksum)
         del params  # the host's copy
         done = int(state.step)
         if done >= feed.steps:
             print(f"This run is finished, at step {done}. To train on, raise --config.steps.")
             return True
-        inputs.write_config(workdir, config)
+        if job.is_first():
+            inputs.write_config(workdir, config)
         print(feed.describe())
         print(engine.layout, flush=True)
         with feed.batches(0) as batches:
             _print_compiled_memory(engine.lower(state, next(batches)))
         rows = done * feed.size if rows is None else rows
-        with (
-            guards.StopSignals() as stop,
-            logs.Logs(workdir, done, engine.config) as log,
-            Saver(folder, config.checkpoint) as saver,
-            feed.batches(rows) as batches,
-        ):
-            state = _Run(engine, given, feed.size, rows, log, saver, stop).run(state, batches)
+        split = NamedSharding(engine.layout.mesh, PartitionSpec(DATA))
+        stop = held.enter_context(guards.StopSignals())
+        log = logs.Logs(workdir, done, engine.config) if job.is_first() else None
+        held.enter_context(log or contextlib.nullcontext())
+        saver = held.enter_context(Saver(folder, config.checkpoint))
+        own = held.enter_context(feed.batches(rows, own_rows(split, feed.size)))
+        batches = (from_own_rows(batch, split, feed.size) for batch in own)
+        state = _Run(engine, given, feed.size, rows, log, saver, stop).run(state, batches)
     if (done := int(state.step)) < feed.steps:
         print(f"Stopped, and saved step {done} in {folder}. The same command resumes.")
         return False
@@ -64,7 +73,7 @@ class _Run:
     given: inputs.Inputs
     size: int
     rows: int  # read so far, at whatever batch sizes
-    log: logs.Logs
+    log: logs.Logs | None  # in process 0
     saver: Saver
     stop: guards.StopSignals
 
@@ -87,8 +96,10 @@ class _Run:
                     self._record(*waiting.pop(0))
                 if step == steps or (config.log.eval_every and step % config.log.eval_every == 0):
                     self._record(*waiting.pop(), evaluate=state)
-                is_last = step == steps or self.stop.received
-                if self.saver.is_due(step) or is_last:
+                # One process may get a signal, or see its clock run out, before the others.
+                wishes = [step == steps or self.stop.received, self.saver.is_due(step)]
+                is_last, is_due = np.any(job.meet("the end of a step", wishes), axis=0)
+                if is_due or is_last:
                     if waiting:
                         self._record(*waiting.pop())
                     self._save(state)
@@ -100,11 +111,15 @@ class _Run:
         return state
 
     def _save(self, state: State) -> None:
-        self.log.sync()
-        self.saver.wait()
+        if self.log is not None:
+            self.log.sync()
         data = {"rows": self.rows, "crc32": self.given.feed.checksum}
-        taken, tokenizer = snapshot(self.engine, state), self.given.tokenizer.to_json()
-        self.saver.start(dataclasses.replace(taken, data=data, tokenizer=tokenizer))
+        tokenizer = self.given.tokenizer
+        texts = {"tokenizer.json": tokenizer.to_json(), **tokenizer.files()}
+        of_run = {"data": data, "tokenizer": texts}
+        self.saver.start(
+            lambda folder: start_save(folder, self.engine, state, in_background=True, **of_run)
+        )
 
     def _record(self, step: int, metrics: Metrics, evaluate: State | None = None) -> None:
         record: dict[str, Any] = {"step": step}
@@ -116,7 +131,8 @@ class _Run:
         if evaluate is not None:
             record |= self._held_out_loss(evaluate)
             self._clock = time.perf_counter()
-        self.log.write(record, seconds)
+        if self.log is not None:
+            self.log.write(record, seconds)
 
     def _held_out_loss(self, state: State) -> dict[str, float]:
         batches = self.given.feed.held_out()
@@ -141,11 +157,14 @@ def _print_sample(engine: Engine, state: State, given: inputs.Inputs) -> None:
     count = min(config.log.sample_tokens, config.data.length - prompt.shape[1])
     if count == 0 or (model := given.model) is None:
         return
+    if config.offload.params != "none":
+        print("No sample: it would bring all weights to the device, and offload.params is set.")
+        return
 
     def sample(params: Any, prompt: jax.Array) -> jax.Array:
         return models.generate(model, params, prompt, count, 0.8, jax.random.key(config.seed))
 
-    text = given.tokenizer.decode(np.asarray(engine.apply(state, sample, prompt))[0])
+    text = given.tokenizer.decode(to_host(engine.apply(state, sample, prompt))[0])
     # The model may write control characters, which a terminal would obey.
     text = "".join(
         c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text

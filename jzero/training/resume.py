@@ -4,11 +4,12 @@ from pathlib import Path
 
 from jzero.checkpoint import series
 from jzero.checkpoint.files import DamagedError, Stored
-from jzero.checkpoint.state import load, restore, settings_of
+from jzero.checkpoint.state import load, opened, restore, settings_of
 from jzero.engine.engine import Engine
 from jzero.engine.state import State
 from jzero.errors import InputError, warn
 from jzero.paths import PyTree
+from jzero.processes import job
 
 
 def first_state(
@@ -21,23 +22,24 @@ def first_state(
         _list_changes(stored, engine, checksum)
         return state, None if stored.data is None else stored.data["rows"]
     if source := engine.config.checkpoint.weights_from:
-        checkpoint = series.find(source)
-        print(f"Starting from the weights of {checkpoint}")
-        return restore(checkpoint, engine, params, weights_only=True), None
+        state = restore(source, engine, params, weights_only=True)
+        print(f"Starting from the weights of {series.find(source)}")
+        return state, None
     return engine.init(params), None
 
 
 def _newest_whole(folder: Path, engine: Engine, params: PyTree) -> tuple[Stored, State] | None:
     damaged: dict[Path, str] = {}
-    for checkpoint in reversed(series.by_step(folder).values()):
+    names = job.first("resuming", lambda: [path.name for path in series.by_step(folder).values()])
+    for checkpoint in (folder / name for name in reversed(names)):
         try:
-            stored = Stored(checkpoint)
+            stored = opened(checkpoint)
             state = load(stored, engine, params)
         except DamagedError as error:
             damaged[checkpoint] = error.finding
             continue
         # Not sooner: if none can be read, the fault may lie with this machine.
-        for path, finding in damaged.items():
+        for path, finding in damaged.items() if job.is_first() else ():
             warn(f"{finding} It is now {series.set_aside(path).name}.")
         return stored, state
     if damaged:

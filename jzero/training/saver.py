@@ -3,12 +3,15 @@
 import concurrent.futures
 import contextlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from jzero.checkpoint import series
-from jzero.checkpoint.files import Snapshot
+from jzero.checkpoint.writing import Save
 from jzero.config.schema import Checkpoint
 from jzero.errors import warn
+from jzero.processes import job
+from jzero.processes.member import SAVES
 
 
 class Saver(contextlib.ExitStack):
@@ -32,18 +35,19 @@ class Saver(contextlib.ExitStack):
         return 0 < settings.every_minutes <= (time.monotonic() - self._last) / 60
 
     def wait(self) -> None:
-        """Call it before taking a snapshot, so that the host never holds two."""
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()
 
-    def start(self, snapshot: Snapshot) -> None:
-        self.wait()
-        self._writing = self._thread.submit(self._write, snapshot)
+    def start(self, begin: Callable[[Path], Save]) -> None:
+        self.wait()  # so that the host never holds the copies of two
+        self._writing = self._thread.submit(self._finish, begin(self._folder))
         self._last = time.monotonic()
 
-    def _write(self, snapshot: Snapshot) -> None:
-        series.add(self._folder, snapshot)
+    def _finish(self, save: Save) -> None:
+        save.finish(SAVES)
+        if not job.is_first():
+            return
         try:
             series.prune(self._folder, self._settings.keep, self._settings.keep_every)
         except OSError as cause:

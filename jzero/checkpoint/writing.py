@@ -1,0 +1,149 @@
+"""One save, in which every process writes its own chunks and process 0 completes the folder."""
+
+import collections
+import concurrent.futures
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jzero.checkpoint import arrays, boxes, files, series, shards
+from jzero.checkpoint.boxes import Piece
+from jzero.engine.state import is_key, loaded
+from jzero.errors import InputError, JzeroError
+from jzero.layout.tiling import Tiling
+from jzero.processes import job
+from jzero.processes.member import MAIN
+
+_CALL = "jzero.save"
+_Tensor = tuple[str, Any, Tiling]  # its name, its leaf of the state, and how that is split
+_Write = concurrent.futures.Future[int]  # of a chunk's checksum
+
+
+class Save:
+    """Once it is made, the tensors may be donated. `finish` may then run in another thread.
+
+    Copies wait on the host for their turn to be written. While they take more than `room` bytes,
+    making a `Save` waits too.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        facts: files.Facts,
+        tensors: Iterable[_Tensor],
+        room: float,
+    ) -> None:
+        self._folder, self._facts = folder, facts
+        self._room = max(room, files.THREADS * shards.CHUNK_BYTES)
+        job.agree(_CALL, {"the folder": str(folder), "the step": facts.step})
+        self._partial = Path(job.first(_CALL, self._begin))
+        self._forms: dict[str, arrays.Form] = {}
+        self._writes: dict[str, _Write] = {}  # by the chunk's path
+        self._waiting = collections.deque[tuple[_Write, int]]()
+        self._waiting_bytes = 0
+        self._pool = concurrent.futures.ThreadPoolExecutor(files.THREADS)
+        with self._discarding():
+            job.each(_CALL, self._require_shared_folder)
+            job.each(_CALL, lambda: self._add_all(tensors))
+
+    def finish(self, line: str = MAIN) -> Path:
+        """Returns the checkpoint, once it is on the disk. If any process fails, all raise."""
+        with self._discarding():
+            reports = job.each(_CALL, self._settle, line)
+            chunks = {path: entry for report in reports for path, entry in report.items()}
+            return Path(job.first(_CALL, lambda: self._commit(chunks), line))
+
+    def _begin(self) -> str:
+        with self._explaining():
+            return str(series.begin(self._folder, self._facts.step))
+
+    def _require_shared_folder(self) -> None:
+        if not self._partial.is_dir():
+            raise InputError(
+                f"{self._folder} is not the folder that process 0 sees under that name. "
+                "Save to a file system that all hosts share."
+            )
+
+    def _add_all(self, tensors: Iterable[_Tensor]) -> None:
+        """The host holds one swapped tensor at a time. The next step may overwrite its files."""
+        with self._explaining():
+            for name, leaf, tiling in tensors:
+                self._add(name, jax.random.key_data(leaf) if is_key(leaf) else loaded(leaf), tiling)
+
+    def _add(self, name: str, array: jax.Array, tiling: Tiling) -> None:
+        key, shape = str(len(self._forms)), shards.true_shape(array, tiling)
+        if 0 in shape:
+            self._forms[name] = arrays.Form(shape, array.dtype.name, shape)
+            return
+        chunk, owners = shards.chunks_of(array, tiling, turn=int(key))
+        self._forms[name] = form = arrays.Form(shape, array.dtype.name, chunk)
+        if jax.process_index() not in owners:
+            return
+        store = arrays.to_write(self._partial / files.ARRAYS / key, form)
+        for index, sources in boxes.by_cell(shards.on_host(array, tiling), chunk).items():
+            if owners[index] == jax.process_index():
+                box = boxes.cell_box(index, chunk, shape)
+                piece = box, np.empty(boxes.shape_of(box), array.dtype)
+                self._make_room(piece[1].nbytes)
+                for source in sources:
+                    boxes.copy(source, piece)
+                write = self._pool.submit(_write_chunk, store, piece)
+                self._writes[files.chunk_path(key, index)] = write
+                self._waiting.append((write, piece[1].nbytes))
+
+    def _make_room(self, size: int) -> None:
+        self._waiting_bytes += size
+        while self._waiting and self._waiting_bytes > self._room:
+            write, freed = self._waiting.popleft()
+            concurrent.futures.wait([write])  # an error is left for `finish`, where all hear of it
+            self._waiting_bytes -= freed
+
+    def _settle(self) -> dict[str, list[int]]:
+        """The size and the checksum of each chunk that this process has put on the disk."""
+
+        def settled(name: str, write: _Write) -> list[int]:
+            checksum, path = write.result(), self._partial / name
+            files.sync(path)
+            return [path.stat().st_size, checksum]
+
+        with self._explaining(), self._pool:
+            entries = self._pool.map(settled, self._writes, self._writes.values())
+            return dict(zip(self._writes, entries, strict=True))
+
+    def _commit(self, chunks: dict[str, list[int]]) -> str:
+        with self._explaining():
+            files.complete(self._partial, self._facts, self._forms, chunks)
+            return str(series.commit(self._partial))
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as cause:  # TensorStore raises ValueError
+            if isinstance(cause, JzeroError):
+                raise
+            raise JzeroError(
+                f"Cannot save step {self._facts.step} in {self._folder}: "
+                f"{arrays.root_cause(cause)}. Earlier checkpoints are unharmed. "
+                "Check the disk's free space and the folder's permissions."
+            ) from cause
+
+    @contextlib.contextmanager
+    def _discarding(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._pool.shutdown(cancel_futures=True)
+            if job.is_first():
+                series.discard(self._partial)
+            raise
+
+
+def _write_chunk(store: Any, piece: Piece) -> int:
+    box, array = piece
+    store[boxes.slices(box)].write(array, can_reference_source_data_indefinitely=True).result()
+    return boxes.checksum(piece, store.shape)
