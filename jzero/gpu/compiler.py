@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import tempfile
 from typing import Any
 
 import jax
@@ -55,11 +54,12 @@ def compile_step(
     """
     card = card_named(gpu)
     shapes = shapes_of(jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params)
-    with tempfile.TemporaryDirectory() as scratch:
-        if isinstance(config, Config) and config.offload.nvme_path:  # it is on another machine
-            offload = dataclasses.replace(config.offload, nvme_path=scratch)
-            config = dataclasses.replace(config, offload=offload)
-        engine = initialize(model, config=config, devices=_devices(card, count), **arguments)
+    if isinstance(config, Config) and config.offload.nvme_path:
+        raise ConfigError(
+            "Offload to nvme calls back into Python, which JAX compiles only for a GPU that is "
+            "there. Compile with cpu in its place: the same slices pass through the device."
+        )
+    engine = initialize(model, config=config, devices=_devices(card, count), **arguments)
     compiled = engine.lower(engine.init(shapes), batch).compile()
     memory, hlo = compiled.memory_analysis(), compiled.as_text() or ""
     # Given no concrete device in the program, JAX compiles for the CPU in silence.

@@ -1,0 +1,116 @@
+"""What XLA's GPU compiler plans. Nothing runs. These need the gpu-compiler extra."""
+
+import importlib.util
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from reference import MLP, mlp_params, offloaded, regression_batches
+
+import jzero
+from jzero.gpu import compile_step
+from jzero.gpu.cards import CARDS
+from jzero.layout.tiling import Memory
+
+GIB, LENGTH = 2**30, 2048
+needs_extra = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the gpu-compiler extra"
+)
+
+
+def plan(model, gpu="h100", count=1, stage=3, optimizer=None, **settings):
+    """One row a micro-batch, and two micro-batches on each device."""
+    usual = {"precision": {"dtype": "bf16"}, "recompute": "full", "clip_norm": 1}
+    batch = {"micro": 1, "accumulation": 2}
+    config = jzero.Config(zero={"stage": stage}, batch=batch, **usual | settings)
+    rows = 2 * count // config.pipeline.stages // config.mesh.tensor
+    tokens = {"input_ids": jax.ShapeDtypeStruct((rows, LENGTH), jnp.int32)}
+    return compile_step(model, model.init, tokens, gpu, count, config, optimizer=optimizer)
+
+
+def count(model):
+    return sum(leaf.size for leaf in jax.tree.leaves(model.param_shapes()))
+
+
+def beyond_the_layout(step, memory=Memory.DEVICE):
+    total = step.device_bytes if memory is Memory.DEVICE else step.host_bytes
+    return total - sum(step.layout.bytes_per_device(memory).values())
+
+
+@needs_extra
+@pytest.mark.parametrize(("name", "stage"), [("llama2-13b", 2), ("llama2-70b", 3)])
+def test_large_model_fits_one_h100(name, stage):
+    model = jzero.models.named(name)
+    step = plan(model, stage=stage, offload=offloaded("cpu", stage))
+    assert step.device_bytes < step.card_bytes < 80 * GIB
+    assert 16 <= step.host_bytes / count(model) <= 18.5
+    assert beyond_the_layout(step) < 10 * GIB  # the state never comes back whole
+
+
+@needs_extra
+def test_7b_with_everything_offloaded_fits_a_16_gb_card():
+    model = jzero.models.named("llama2-7b")
+    step = plan(model, "t4", offload=offloaded("cpu", 3, activations="cpu"))
+    assert step.device_bytes < step.card_bytes < 16e9
+    saved = model.layers * LENGTH * model.width * 2
+    assert saved <= beyond_the_layout(step, Memory.HOST) < 1.1 * saved
+    assert (step.host_bytes - saved) / count(model) <= 18.5
+    assert "is_scheduled=true" in step.hlo
+
+
+@needs_extra
+def test_offload_in_a_pipeline_with_tensor_parallelism_and_fp16():
+    model = jzero.models.named("llama2-70b")
+    settings = {"pipeline": {"stages": 4}, "mesh": {"tensor": 2}, "precision": {"dtype": "fp16"}}
+    step = plan(model, "a100", 16, offload=offloaded("cpu", 3), **settings)
+    assert step.device_bytes < 12 * GIB
+    assert 18 <= 16 * step.host_bytes / count(model) < 20  # stages are padded to the fullest
+    assert re.search(r"collective-permute", step.hlo)
+
+
+@needs_extra
+@pytest.mark.parametrize("update", ["device", "host"])
+def test_users_optimizer_never_has_its_state_on_the_device(update):
+    offload = offloaded("cpu", 2, update=update)
+    step = plan(jzero.models.named("llama2-7b"), "l4", 1, 2, optax.adamw(1e-3), offload=offload)
+    assert beyond_the_layout(step) < 3 * GIB  # one moment alone is 25 GiB
+
+
+@needs_extra
+@pytest.mark.parametrize("name", ["lamb", "muon"])
+def test_optimizers_that_need_whole_tensors_stream_too(name):
+    config = jzero.Config(
+        optimizer={"name": name}, zero={"stage": 3}, offload=offloaded("cpu", 3), batch={"size": 8}
+    )
+    stack = {"w": (64, 4096, 4096), "b": (64, 4096)}
+    shapes = {"in": (5, 4096), "layers": stack, "out": (4096,)}
+    shapes = jax.tree.map(
+        lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32),
+        shapes,
+        is_leaf=lambda node: isinstance(node, tuple),
+    )
+    step = compile_step(MLP, shapes, regression_batches(8)[0], config=config)
+    assert step.device_bytes < GIB  # a quarter of the weights
+
+
+@needs_extra
+@pytest.mark.parametrize("gpu", CARDS)
+def test_each_card(gpu):
+    step = compile_step(MLP, mlp_params(), regression_batches()[0], gpu, 2, optimizer=optax.sgd(1))
+    assert step.device_bytes > 0 == step.host_bytes
+    assert "all-reduce" in step.hlo and "For each GPU the compiler plans" in str(step)
+
+
+def test_bad_requests_are_refused(monkeypatch):
+    arguments = MLP, mlp_params(), regression_batches()[0]
+    with pytest.raises(jzero.ConfigError, match=r"no GPU named 'h10'.*h100"):
+        compile_step(*arguments, gpu="h10")
+    with pytest.raises(jzero.ConfigError, match="1 GPU or more"):
+        compile_step(*arguments, count=0)
+    with pytest.raises(jzero.ConfigError, match="with cpu in its place"):
+        compile_step(*arguments, config=jzero.Config(offload=offloaded("nvme", 0, "swap")))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(jzero.ConfigError, match=r"pip install .*gpu-compiler"):
+        compile_step(*arguments)
