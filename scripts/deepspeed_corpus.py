@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import json
 import math
+import os
 import tempfile
 import warnings
 from collections import Counter
@@ -111,6 +112,10 @@ def main():
     parser.add_argument("--no_training", action="store_true")
     parser.add_argument("--only", default="*", help="a pattern for the files' names")
     args = parser.parse_args()
+    # Nearly all the time goes into compiling, which these flags cut to a quarter.
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
+    flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+    os.environ["XLA_FLAGS"] = " ".join(flags)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
     warnings.simplefilter("ignore", jzero.JzeroWarning)
