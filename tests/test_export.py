@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from feeds import CHAT_ML, write_records, write_tokenizer
 from reference import GOLDEN, MLP, make_engine, mlp_params, normal
 
 import jzero
@@ -121,3 +122,26 @@ def test_lora_run_keeps_its_base_in_16_bits_and_exports_both_ways(tmp_path, monk
         np.testing.assert_allclose(after[name], expected, atol=1e-6, err_msg=name)
     assert main(["export", "run", "alone"]) == 2
     assert "apply the change twice" in capsys.readouterr().err
+
+
+def test_model_from_scratch_is_prompted_and_stops_as_it_was_trained(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    write_records(tmp_path / "chats.jsonl", [{"messages": chat}] * 8)
+    config = {"eos_token": "<end>", "chat_template": CHAT_ML}
+    (write_tokenizer(tmp_path / "tokenizer") / "tokenizer_config.json").write_text(
+        json.dumps(config)
+    )
+    (tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}<end>{% endfor %}")
+    settings = """model.width=8 model.layers=1 steps=1 batch.size=8 data.path=chats.jsonl
+        data.tokenizer=tokenizer data.chat_template=own.jinja data.length=8 data.held_out=0
+        data.cache=cache log.sample_tokens=0"""
+    assert main(["train", "--workdir=run", *(f"--config.{x}" for x in settings.split())]) == 0
+    shutil.rmtree("tokenizer")
+    assert main(["export", "run", "model"]) == 0
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    end = transformers.AutoConfig.from_pretrained("model").eos_token_id
+    assert (tokenizer.eos_token, tokenizer.eos_token_id) == ("<end>", end)
+    assert tokenizer.apply_chat_template(chat)["input_ids"] == [ord("a"), end, ord("b"), end]
