@@ -57,6 +57,7 @@ def test_readme_run(tmp_path):
     in_order = [
         "ZeRO stage 3.*shard=8",
         "Memory per device",
+        r"Each device sends in a step: shard [\d.]+ [KM]iB",
         r"step 1/300  loss [\d.]+  [\d,]+ tokens/s  \S+ TFLOP/s/dev  [\d:]+ left",
         "step 50  held-out loss",
         "Sample",

@@ -201,7 +201,7 @@ def test_is_adam_until_the_switch_and_then_learns_on_fewer_bytes(layout):
         if step == 5:
             adam = plain_loop(MLP, params, optax.adamw(3e-3, weight_decay=0.1), [batch] * 5)
             assert_close(engine.params(state), adam[0])
-            assert max(dense_collectives(engine.lower(state, batch))) <= 32  # the norm's buckets
+            assert max(dense_collectives(engine.lower(state, batch))) <= 31  # the norm's buckets
     assert losses[-1] < losses[5] / 5
     assert engine.traffic(state, batch).by_axis["shard"] < 0.6 * before
 
@@ -233,17 +233,47 @@ def test_pipeline_of_two_replicas_learns_after_the_switch_in_fp16(stage):
     np.testing.assert_array_equal(unused, params["embed"]["positions"][8:])
 
 
-def test_skipped_step_leaves_the_errors_untouched():
+@pytest.fixture(scope="module")
+def half_precision():
     settings = {"precision": {"dtype": "fp16"}, "loss_scale": {"initial_power": 6}}
-    engine = make_engine(MLP, stage=2, devices=4, optimizer=ADAM, **settings)
+    return make_engine(MLP, ADAM, stage=2, devices=4, offload=ON_HOST, **settings)
+
+
+def test_skipped_step_leaves_the_errors_untouched(half_precision):
     batches = regression_batches(steps=7)
-    state, _ = train(engine, mlp_params(), batches[:6])
-    before = jax.device_get((state.buffers, state.master, state.moments))
+    state, _ = train(half_precision, mlp_params(), batches[:6])
+    before = jax.tree.map(np.array, (state.buffers, state.master, state.moments))
     assert all(buffer.any() for buffer in before[0].values())
     batches[6]["x"][-1] = np.inf  # on one worker
-    state, metrics = engine.step(state, batches[6])
+    state, metrics = half_precision.step(state, batches[6])
     assert metrics.skipped
-    chex.assert_trees_all_equal((state.buffers, state.master, state.moments), before)
+    after = jax.tree.map(np.array, (state.buffers, state.master, state.moments))
+    chex.assert_trees_all_equal(after, before)
+
+
+@pytest.mark.parametrize("stop", [4, 6], ids=["at the switch", "after it"])
+def test_resume_on_the_same_layout_is_exact(half_precision, stop, tmp_path):
+    engine, batches = half_precision, regression_batches(steps=9)
+    jzero.save(tmp_path, engine, train(engine, mlp_params(), batches[:stop])[0])
+    state = jzero.restore(tmp_path, engine, mlp_params())
+    for batch in batches[stop:]:
+        state, _ = engine.step(state, batch)
+    unbroken, _ = train(engine, mlp_params(), batches)
+    chex.assert_trees_all_equal(*(jax.tree.map(np.array, x) for x in (state, unbroken)))
+
+
+def test_resume_on_another_layout_restarts_the_errors_and_says_so(half_precision, tmp_path):
+    (batch,) = regression_batches(steps=1)
+    saved, history = train(half_precision, mlp_params(), [batch] * 6)
+    jzero.save(tmp_path, half_precision, saved)
+    engine = make_engine(MLP, ADAM, stage=0, devices=2)
+    with pytest.warns(jzero.JzeroWarning, match="error buffers of onebit_adam restart at zero"):
+        state = jzero.restore(tmp_path, engine, mlp_params())
+    assert not any(buffer.any() for buffer in state.buffers.values())
+    assert_close(engine.optimizer_state(state), half_precision.optimizer_state(saved))
+    for _ in range(10):
+        state, metrics = engine.step(state, batch)
+    assert metrics.loss < 0.9 * history[-1, 0]
 
 
 def test_one_worker_freezes_the_variance_and_says_that_it_compresses_nothing():

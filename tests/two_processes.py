@@ -22,6 +22,7 @@ LAYOUTS = {
     "zero3": {"stage": 3},
     "pipeline": {"stage": 1, "batch": {"size": 16, "micro": 2}, "pipeline": {"stages": 2}},
     "offload": {"stage": 3, "offload": {"params": "cpu", "optimizer": "nvme", "gradients": "cpu"}},
+    "one bit": {"stage": 1, "optimizer": {"name": "onebit_adam", "freeze_step": 1}},
 }
 
 

@@ -38,6 +38,7 @@ Folder = str | os.PathLike[str]
 # The saved loss scale means nothing once one of these has changed.
 _KIND_OF_SCALE = ("precision.dtype", "loss_scale.fixed")
 _RESTORE = "jzero.restore"
+_WORKERS = "workers/"  # a 1-bit optimizer's buffers, the only tensors that depend on the layout
 
 
 def save(folder: Folder, engine: Engine, state: State) -> Path:
@@ -76,7 +77,10 @@ def start_save(
     """The state may be donated as soon as this returns. `of_run` are further `Facts`."""
     program, model = _inside(engine, state)
     facts = Facts(int(state.step), settings_of(engine.config), _description(model), **of_run)
-    names, arrays, tilings = map(_saved_part, (_names(program), state, program.tilings))
+    trees: Any = _names(program), state, program.tilings
+    if not program.compression.has_begun(state):
+        trees = map(_without_buffers, trees)
+    names, arrays, tilings = map(_saved_part, trees)
     room = sum(map(_room_for_copies, arrays)) if in_background else 0
     tensors = zip(names, arrays, tilings, strict=True)
     return Save(folder, facts, tensors, room / jax.process_count())
@@ -99,7 +103,7 @@ def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = Fa
     abstract = engine.init(shapes_of(params))
     program, model = _inside(engine)
     names = _names(program)
-    trees = map(_saved_part, (names, abstract, program.tilings))
+    trees: Any = map(_saved_part, (names, abstract, program.tilings))
     wanted = {name: _kind(array, tiling.shape) for name, array, tiling in zip(*trees, strict=True)}
     _require_same_model(stored, wanted, model)
     warn_of_limits(program.layout)
@@ -108,7 +112,18 @@ def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = Fa
         parts = ((tree.weights, tree.master) for tree in (names, abstract, program.tilings))
         return program.start(*_place(stored, program, *parts))
     _require_same_optimizer(stored, wanted, engine.config)
-    state = _place(stored, program, names, abstract, program.tilings)
+    trees = names, abstract, program.tilings
+    if names.buffers and all(name in stored.tensors for name in names.buffers.values()):
+        state = _place(stored, program, *trees)
+    else:
+        state = _place(stored, program, *map(_without_buffers, trees))
+        state = dataclasses.replace(state, buffers=program.keeper.zero_buffers())
+        if any(name.startswith(_WORKERS) for name in stored.tensors):
+            warn(
+                f"{stored.folder} was saved under another layout, so the error buffers of "
+                f"{engine.config.optimizer.name} restart at zero. The run goes on, but not bit "
+                "for bit. For that, use the mesh and the settings that it was saved with."
+            )
     settings = settings_of(engine.config)
     if any(stored.config[name] != settings[name] for name in _KIND_OF_SCALE):
         fresh = jax.device_put(LossScaler(engine.config).init(), program.shardings.scaling)
@@ -142,6 +157,8 @@ def _names(program: Program) -> State:
     weights = _unique(PARAMS, program.shapes)
     moments = program.optimizer.state_tree.unflatten(tilings.moments)
     scaling: Any = [f"loss_scale/{field}" for field in ScaleState._fields]
+    workers = program.compression.workers
+    folder = f"{_WORKERS}{workers.fingerprint}/" if workers else ""
     return dataclasses.replace(
         tilings,
         step="step",
@@ -152,6 +169,7 @@ def _names(program: Program) -> State:
         ),
         moments=_unique(OPTIMIZER, moments),
         scaling=ScaleState(*scaling),
+        buffers={name: folder + name for name in tilings.buffers},
     )
 
 
@@ -166,7 +184,12 @@ def _unique(prefix: str, tree: PyTree) -> tuple[str, ...]:
 
 def _saved_part(state: State) -> list[Any]:
     """A 16-bit weight that has a master copy is cast from it again."""
-    return [state.step, state.key, *best_copies(state), *state.moments, *state.scaling]
+    buffers = (state.buffers[name] for name in sorted(state.buffers))
+    return [state.step, state.key, *best_copies(state), *state.moments, *state.scaling, *buffers]
+
+
+def _without_buffers(state: State) -> State:
+    return dataclasses.replace(state, buffers={})
 
 
 def _room_for_copies(array: Any) -> float:

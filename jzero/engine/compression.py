@@ -55,7 +55,11 @@ class Compression:
         buffers = self.workers.buffers if self.workers else {}
         self.layout = dataclasses.replace(layout, buffers=buffers, copies=self.gathers.held())
 
-    def updates(self, state: State) -> int:
+    def has_begun(self, state: State) -> bool:
+        """Whether the buffers of `state` may hold anything but zeros."""
+        return self._updates(state) > phases.last_plain_update(self._settings)
+
+    def _updates(self, state: State) -> int:
         """How many a 1-bit optimizer has applied. It waits for the step that makes `state`."""
         count = self._frozen_state(state).count if self.workers else None
         return int(count) if isinstance(count, jax.Array) else 0
@@ -64,7 +68,7 @@ class Compression:
         """Of the next step. Skipped steps do not count, so only the state can tell."""
         if self.workers is None:
             return Phase.EXACT
-        return phases.phase_of(self._settings, self.updates(state) + 1)
+        return phases.phase_of(self._settings, self._updates(state) + 1)
 
     def route(self, state: State, phase: Phase) -> Route:
         """Inside `shard_map`."""

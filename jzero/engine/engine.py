@@ -200,15 +200,15 @@ class Engine:
             raise DivergedError(f"Training stopped at step {int(state.step)}: {reason}", state)
         return state, Metrics(metrics)
 
-    def lower(self, state: State, batch: PyTree) -> jax.stages.Lowered:
-        """The program of `step`, for its HLO or `.compile().memory_analysis()`. Shapes suffice."""
-        return self._traced(state, batch).lower()
-
-    def traffic(self, state: State, batch: PyTree, phase: str | None = None) -> Traffic:
-        """The bytes that a device sends in `step`, read from its program. Shapes suffice.
+    def lower(self, state: State, batch: PyTree, phase: str | None = None) -> jax.stages.Lowered:
+        """The program of `step`, for its HLO or `.compile().memory_analysis()`. Shapes suffice.
 
         For a 1-bit optimizer, `phase` names another phase than the state's, such as "momentum".
         """
+        return self._traced(state, batch, phase).lower()
+
+    def traffic(self, state: State, batch: PyTree, phase: str | None = None) -> Traffic:
+        """The bytes that a device sends in `step`, read from the program that `lower` gives."""
         traced = self._traced(state, batch, phase)
         return read_traffic(traced, self._mesh, self.config.compress.host_size)
 

@@ -22,6 +22,7 @@ from jzero.layout.layout import format_bytes
 from jzero.layout.mesh import DATA
 from jzero.models import tokens
 from jzero.models.tokens import Batch
+from jzero.optim.phases import phases_of
 from jzero.processes import job
 from jzero.training import guards, inputs, logs, resume
 from jzero.training.saver import Saver
@@ -48,7 +49,7 @@ def train(config: Config, workdir: Path) -> bool:
         print(feed.describe())
         print(engine.layout, flush=True)
         with feed.batches(0) as batches:
-            _print_compiled_memory(engine.lower(state, next(batches)))
+            _print_costs(engine, state, next(batches))
         rows = done * feed.size if rows is None else rows
         split = NamedSharding(engine.layout.mesh, PartitionSpec(DATA))
         stop = held.enter_context(guards.StopSignals())
@@ -139,6 +140,16 @@ class _Run:
         losses = [float(self.engine.evaluate(state, batch).loss) for batch in batches]
         counts = [int((tokens.targets_of(batch) != tokens.IGNORED).sum()) for batch in batches]
         return {"eval_loss": float(np.average(losses, weights=counts))} if batches else {}
+
+
+def _print_costs(engine: Engine, state: State, batch: Batch) -> None:
+    """For every phase, so that a program which cannot work fails now and not at the switch."""
+    names = [phase.value for phase in phases_of(engine.config.optimizer)]
+    for name in names:
+        if len(names) > 1:
+            print(f"In the {name} phase:")
+        print(f"Each device sends in a step: {engine.traffic(state, batch, name)}")
+        _print_compiled_memory(engine.lower(state, batch, name))
 
 
 def _print_compiled_memory(lowered: jax.stages.Lowered) -> None:
