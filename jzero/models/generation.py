@@ -9,6 +9,7 @@ from jax import lax
 
 from jzero.errors import InputError
 from jzero.models import decoder
+from jzero.models.attention import Sight
 from jzero.models.head import project
 from jzero.models.layers import Cache
 from jzero.models.tokens import Context
@@ -56,11 +57,10 @@ def _generate(
     def read(caches: Cache, ids: jax.Array) -> tuple[Cache, jax.Array]:
         """Adds `ids` to the caches, and chooses the token after them."""
         positions = caches.start[0] + jnp.arange(ids.shape[1])[None]
-        visible = jnp.arange(length) <= positions[:, :, None]
 
         def layer(x: jax.Array, own: tuple[PyTree, Cache, jax.Array]) -> tuple[jax.Array, Cache]:
             weights, cache, index = own
-            context = Context(positions, visible, index)
+            context = Context(positions, Sight(positions), index)
             return decoder.apply(decoder.Block(model), weights, None, x, context, cache)
 
         x = model.embed(params, ids, positions, None)

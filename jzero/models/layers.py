@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jzero.config.model import Lora
+from jzero.models.attention import Sight, attention
 
 
 def _cheap(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -106,49 +107,14 @@ class Cache(NamedTuple):
 def attend(
     module: nn.Module,
     qkv: tuple[jax.Array, jax.Array, jax.Array],
-    visible: jax.Array,
+    sight: Sight,
     cache: Cache | None,
     dropout_rate: float,
-    window: jax.Array | int | None = None,
 ) -> tuple[jax.Array, Cache | None]:
-    """Grouped-query attention. [rows, length, heads, head size] -> [rows, length, all heads].
-
-    A token sees at most the last `window` tokens, itself among them.
-    """
+    """With a cache, the tokens are the whole prompt or one token after it."""
     q, k, v = qkv
-    if window is not None:
-        queries = (0 if cache is None else cache.start) + jnp.arange(q.shape[1])
-        visible &= queries[:, None] - jnp.arange(visible.shape[2]) < window
     if cache is not None:
         cache = cache.add(k, v)
-        k, v = cache.keys, cache.values
-    rows, length, heads, size = q.shape
-    kv_heads = k.shape[2]
-    # The heads of a group become extra queries, which leaves two plain batched matmuls.
-    q = q.transpose(0, 2, 1, 3).reshape(rows, kv_heads, -1, size)
-    k, v = k.transpose(0, 2, 1, 3), v.transpose(0, 2, 1, 3)
-    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
-    visible = jnp.tile(visible[:, None], (1, 1, heads // kv_heads, 1))
-    weights = _masked_softmax(scores * size**-0.5, visible).astype(v.dtype)
-    mixed = jnp.einsum("bhqk,bhkd->bhqd", dropout(module, weights, dropout_rate), v)
-    mixed = mixed.reshape(rows, heads, length, size).transpose(0, 2, 1, 3)
-    return mixed.reshape(rows, length, heads * size), cache
-
-
-@jax.custom_jvp
-def _softmax(scores: jax.Array) -> jax.Array:
-    return jax.nn.softmax(scores)
-
-
-@_softmax.defjvp
-def _softmax_jvp(
-    primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    # In terms of the result alone, so that the backward pass keeps one array of this size.
-    weights, (tangent,) = _softmax(*primals), tangents
-    return weights, weights * (tangent - (weights * tangent).sum(-1, keepdims=True))
-
-
-def _masked_softmax(scores: jax.Array, visible: jax.Array) -> jax.Array:
-    # Finite, so that a padding token that sees nothing gives no NaN.
-    return _softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+        k, v = (cache.keys, cache.values) if q.shape[1] == 1 else (k, v)
+    key = module.make_rng("dropout") if dropout_rate and module.has_rng("dropout") else None
+    return attention(q, k, v, sight, dropout_rate, key), cache

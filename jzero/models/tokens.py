@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jzero.errors import InputError, suggest, warn
+from jzero.models.attention import Sight
 
 IGNORED = -100
 KEYS = ("input_ids", "labels", "attention_mask", "segment_ids")
@@ -20,22 +21,20 @@ class Context(NamedTuple):
     """Where the tokens stand. An axis of rows may have length 1, for all rows alike."""
 
     positions: jax.Array  # i32[rows, queries]
-    visible: jax.Array  # bool[rows, queries, keys]
+    sight: Sight
     layer: jax.Array | int = 0  # for a model whose layers differ
 
 
 def context_of(batch: Batch) -> Context:
     """Attention is causal and skips padding. Packed sequences each start at position 0."""
     index = jnp.arange(batch["input_ids"].shape[1])[None]
-    start = jnp.zeros_like(index)
+    start = None
     if (segments := batch.get("segment_ids")) is not None:
         is_first = segments != jnp.roll(segments, 1, axis=1)
         start = lax.cummax(jnp.where(is_first, index, 0), axis=1)
-    keys = index[:, None, :]
-    visible = (start[:, :, None] <= keys) & (keys <= index[:, :, None])
-    if (mask := batch.get("attention_mask")) is not None:
-        visible &= mask[:, None, :] != 0
-    return Context(index - start, visible)
+    mask = batch.get("attention_mask")
+    sight = Sight(index, start, None if mask is None else mask != 0)
+    return Context(index if start is None else index - start, sight)
 
 
 def targets_of(batch: Batch) -> jax.Array:

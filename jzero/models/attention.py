@@ -1,0 +1,201 @@
+"""Causal grouped-query attention, in memory that is linear in the length.
+
+Short rows take one softmax. Longer ones go block by block, skip the blocks in which no token sees
+any other, and make each block's weights again in the backward pass.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+BLOCK = 512  # the most tokens along each side of a block
+_LOWEST = float(np.finfo(np.float32).min)  # finite, so that a token that sees nothing gives no NaN
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class Sight(NamedTuple):
+    """The keys that each query sees. An axis of rows may have length 1, for all rows alike."""
+
+    last: jax.Array  # i32[rows, queries]: the query's own place
+    first: jax.Array | None = None  # i32[rows, queries]; by default the start of the row
+    is_real: jax.Array | None = None  # bool[rows, keys]: False for padding
+
+    def within(self, window: jax.Array | int | None) -> "Sight":
+        """At most the last `window` tokens, the query among them."""
+        if window is None:
+            return self
+        first = self.last - (window - 1)
+        return self._replace(first=first if self.first is None else jnp.maximum(self.first, first))
+
+    def mask(self, keys: jax.Array, group: int) -> jax.Array:
+        """bool[rows, 1, group x queries, keys], for the keys at these places."""
+        visible = keys <= self.last[:, :, None]
+        if self.first is not None:
+            visible &= self.first[:, :, None] <= keys
+        if self.is_real is not None:
+            visible &= self.is_real[:, None, :]
+        return jnp.tile(visible[:, None], (1, 1, group, 1))
+
+
+def attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, dropout: float, key: jax.Array | None
+) -> jax.Array:
+    """[rows, length, heads, head size] -> [rows, length, all heads]. `key` is for the dropout.
+
+    There is one query in a row, or one for each key.
+    """
+    rows, length, heads, size = q.shape
+    count, group = -(-length // BLOCK), heads // k.shape[2]
+    # The heads of a group become extra queries, which leaves plain batched matmuls.
+    q, k, v = (
+        _blocks(x, count).swapaxes(2, 3).reshape(count, rows, heads // group, -1, size)
+        for x in (q, k, v)
+    )
+    if count == 1:
+        visible = sight.mask(jnp.arange(k.shape[3]), group)
+        weights = _softmax(_scores(q[0], k[0], visible)).astype(v.dtype)
+        mixed = _dropped(weights, dropout, key) @ v[0]
+    else:
+        mixed = _blockwise(dropout, q, k, v, jax.tree.map(lambda x: _blocks(x, count), sight), key)
+    mixed = mixed.reshape(count, rows, heads, -1, size).transpose(1, 0, 3, 2, 4)
+    return mixed.reshape(rows, -1, heads * size)[:, :length]
+
+
+def _blocks(x: jax.Array, count: int) -> jax.Array:
+    """[rows, length, ...] -> [count, rows, block, ...]. No real token sees the padding."""
+    widths = [(0, 0), (0, -x.shape[1] % count), *[(0, 0)] * (x.ndim - 2)]
+    x = jnp.pad(x, widths) if x.shape[1] % count else x
+    return x.reshape(len(x), count, -1, *x.shape[2:]).swapaxes(0, 1)
+
+
+def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
+    return jnp.where(visible, _product("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5, _LOWEST)
+
+
+def _dropped(weights: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+    if key is None:
+        return weights
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, weights.shape), weights / (1 - rate), 0)
+
+
+@jax.custom_jvp
+def _softmax(scores: jax.Array) -> jax.Array:
+    return jax.nn.softmax(scores)
+
+
+@_softmax.defjvp
+def _softmax_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # In terms of the result alone, so that the backward pass keeps one array of this size.
+    weights, (tangent,) = _softmax(*primals), tangents
+    return weights, weights * (tangent - (weights * tangent).sum(-1, keepdims=True))
+
+
+class _Pair(NamedTuple):
+    """A block of queries and a block of keys."""
+
+    queries: jax.Array
+    keys: jax.Array
+    visible: jax.Array
+    key: jax.Array | None
+
+
+_Sums = tuple[jax.Array, ...]
+
+
+def _each_pair(
+    visit: Callable[[_Pair, _Sums, _Sums], tuple[_Sums, _Sums]],
+    by_query: _Sums,
+    by_key: _Sums,
+    sight: Sight,
+    key: jax.Array | None,
+) -> tuple[_Sums, _Sums]:
+    """`visit` gets the pair's blocks of `by_query` and `by_key`, and returns new ones."""
+    count, _, block = sight.last.shape
+    group = by_query[0].shape[3] // block
+
+    def put(sums: _Sums, parts: _Sums, place: jax.Array) -> _Sums:
+        return jax.tree.map(
+            lambda x, y: lax.dynamic_update_index_in_dim(x, y, place, 0), sums, parts
+        )
+
+    def step(sums: tuple[_Sums, _Sums], places: jax.Array) -> tuple[Any, None]:
+        i, j = places
+        first = None if sight.first is None else sight.first[i]
+        own = Sight(sight.last[i], first, None if sight.is_real is None else sight.is_real[j])
+        places_of_keys = j * block + jnp.arange(block)
+        own_key = None if key is None else jax.random.fold_in(key, i * count + j)
+
+        def visited(*parts: _Sums) -> tuple[_Sums, _Sums]:
+            return visit(_Pair(i, j, own.mask(places_of_keys, group), own_key), *parts)
+
+        parts: Any = tuple(x[i] for x in sums[0]), tuple(x[j] for x in sums[1])
+        if first is None and own.is_real is None:
+            parts = visited(*parts)
+        else:
+            parts = lax.cond(own.mask(places_of_keys, 1).any(), visited, lambda *x: x, *parts)
+        return (put(sums[0], parts[0], i), put(sums[1], parts[1], j)), None
+
+    # A fixed list of the causal pairs, since a GPU waits for the host in a loop of unknown length.
+    pairs = np.transpose(np.tril_indices(count))
+    # Without the checkpoint, a loop over layers would make all pairs' masks ahead, and keep them.
+    return lax.scan(jax.checkpoint(step, prevent_cse=False), (by_query, by_key), pairs)[0]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _blockwise(
+    dropout: float, q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, key: jax.Array | None
+) -> jax.Array:
+    return _forward(dropout, q, k, v, sight, key)[0]
+
+
+def _forward(
+    dropout: float, q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, key: jax.Array | None
+) -> tuple[jax.Array, tuple[Any, ...]]:
+    """Each query keeps its highest score so far, and its sums relative to that."""
+
+    def visit(pair: _Pair, sums: _Sums, _: _Sums) -> tuple[_Sums, _Sums]:
+        mixed, total, old_top = sums
+        scores = _scores(q[pair.queries], k[pair.keys], pair.visible)
+        top = jnp.maximum(old_top, scores.max(-1, keepdims=True))
+        weights, fade = jnp.where(pair.visible, jnp.exp(scores - top), 0), jnp.exp(old_top - top)
+        kept = _dropped(weights, dropout, pair.key).astype(v.dtype)
+        mixed = fade * mixed + _product("bhqk,bhkd->bhqd", kept, v[pair.keys])
+        return (mixed, fade * total + weights.sum(-1, keepdims=True), top), ()
+
+    zeros = jnp.zeros(q.shape, jnp.float32)
+    start = zeros, zeros[..., :1], zeros[..., :1] + _LOWEST
+    (mixed, total, top), _ = _each_pair(visit, start, (), sight, key)
+    total = jnp.maximum(total, 1)  # it is 0 for a token that sees nothing, and else at least 1
+    mixed = (mixed / total).astype(v.dtype)
+    return mixed, (q, k, v, sight, key, mixed, top + jnp.log(total))
+
+
+def _backward(dropout: float, saved: tuple[Any, ...], d_mixed: jax.Array) -> tuple[Any, ...]:
+    q, k, v, sight, key, mixed, log_total = saved
+    d_mean = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
+
+    def visit(pair: _Pair, by_query: _Sums, by_key: _Sums) -> tuple[_Sums, _Sums]:
+        i, j, (d_q,), (d_k, d_v) = pair.queries, pair.keys, by_query, by_key
+        scores = _scores(q[i], k[j], pair.visible)
+        weights = jnp.where(pair.visible, jnp.exp(scores - log_total[i]), 0)
+        kept = _dropped(weights, dropout, pair.key)
+        d_kept = _product("bhqd,bhkd->bhqk", d_mixed[i], v[j])
+        d_scores = ((kept * d_kept - weights * d_mean[i]) * q.shape[-1] ** -0.5).astype(q.dtype)
+        d_q += _product("bhqk,bhkd->bhqd", d_scores, k[j])
+        d_k += _product("bhqk,bhqd->bhkd", d_scores, q[i])
+        d_v += _product("bhqk,bhqd->bhkd", kept.astype(v.dtype), d_mixed[i])
+        return (d_q,), (d_k, d_v)
+
+    d_q, d_k, d_v = (jnp.zeros(x.shape, jnp.float32) for x in (q, k, v))
+    (d_q,), (d_k, d_v) = _each_pair(visit, (d_q,), (d_k, d_v), sight, key)
+    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
+
+
+_blockwise.defvjp(_forward, _backward)
