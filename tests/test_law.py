@@ -98,7 +98,7 @@ def random_offload(draw, stage, folder):
     return offload | {"activations": draw.choice(["none", "cpu"])}
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:The optimizer treats", "ignore:offload.ratio")
+pytestmark = pytest.mark.filterwarnings("ignore:The optimizer treats", "ignore:offload.")
 
 
 @pytest.mark.filterwarnings("ignore:recompute=full")

@@ -1,11 +1,14 @@
 """Where offloaded arrays are. That the results stay the same is tested with the law."""
 
 import gc
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 import tracemalloc
 import types
 
@@ -112,6 +115,21 @@ def test_ratio_that_cannot_be_met_is_reported():
         engine.init([jax.ShapeDtypeStruct((8, 8), jnp.float32)])
 
 
+def test_offload_that_moves_nothing_is_reported():
+    with pytest.warns(jzero.JzeroWarning, match="one segment, so it moves nothing"):
+        make_engine(every_leaf_loss, ADAM, offload={"activations": "cpu"})
+    engine = make_engine(every_leaf_loss, optax.sgd(0.1), offload={"optimizer": "cpu"})
+    with pytest.warns(jzero.JzeroWarning, match="optimizer=cpu moves nothing"):
+        engine.init([jax.ShapeDtypeStruct((8, 8), jnp.float32)])
+
+
+def test_axis_that_only_cuts_into_slivers_is_reported():
+    engine = make_engine(every_leaf_loss, ADAM, devices=2, offload={"optimizer": "cpu"})
+    with pytest.warns(jzero.JzeroWarning, match="'embed' streams slowly, in 10,667 slices"):
+        engine.init({"embed": jax.ShapeDtypeStruct((32001, 4096), jnp.float32)})
+    engine.init({"embed": jax.ShapeDtypeStruct((32064, 4096), jnp.float32)})
+
+
 @pytest.mark.parametrize("place", ["cpu", "nvme"])
 def test_init_edit_evaluate_and_apply(place, tmp_path, monkeypatch):
     monkeypatch.setattr("jzero.engine.staging._GROUP_ELEMENTS", 4000)  # several groups
@@ -144,6 +162,38 @@ def test_swap_files_are_private_and_go_with_their_state(tmp_path):
     jax.clear_caches()
     gc.collect()
     assert not list(tmp_path.iterdir())
+
+
+def test_copy_of_a_state_never_shows_a_later_steps_weights(tmp_path):
+    engine, batches = on_nvme(tmp_path), regression_batches()
+    state = engine.init(mlp_params())
+    kept = jax.device_get(state)
+    engine.step(state, batches[0])
+    for use in (engine.params, lambda state: engine.step(state, batches[1])):
+        with pytest.raises(jzero.InputError, match="later step has overwritten"):
+            use(kept)
+
+
+def test_ctrl_c_lets_the_step_finish_with_its_files(tmp_path, monkeypatch):
+    """If it were still running when Python exits, the process would abort."""
+    engine, batches, calls = on_nvme(tmp_path), regression_batches(), []
+    read, turn = SwapFile.read, threading.Lock()
+
+    def slowly(*args):
+        with turn:
+            calls.append(args)
+            if len(calls) == reads + 5:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.01)
+        return read(*args)
+
+    reads = math.inf
+    monkeypatch.setattr(SwapFile, "read", slowly)
+    state, _ = train(engine, mlp_params(), batches[:1])
+    reads = len(calls)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step(state, batches[1])
+    assert len(calls) == 2 * reads
 
 
 def test_only_a_killed_runs_files_are_removed_by_the_next(tmp_path):

@@ -89,6 +89,11 @@ def initialize(
             "recompute=full works segment by segment, and this model is one segment, so it saves "
             "nothing. Write the model as a jzero.Chain, or put jax.checkpoint around its layers."
         )
+    if config.offload.activations != "none" and len(chain.segments) == 1:
+        warn(
+            "offload.activations moves what waits between segments, and this model is one segment, "
+            "so it moves nothing. Write the model as a jzero.Chain."
+        )
     mesh = make_mesh(devices, config)
     job.agree_on_mesh(mesh)
     check_compression(config, mesh)

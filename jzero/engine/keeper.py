@@ -97,7 +97,12 @@ class Keeper:
     def settle(self, state: State, results: Any) -> None:
         """Waits until the program that made `results` is done with the files of `state`."""
         if self._space is not None:
-            jax.block_until_ready(results)
+            try:
+                jax.block_until_ready(results)
+            except (KeyboardInterrupt, SystemExit):
+                # XLA aborts the process if Python exits while the program still calls back.
+                jax.block_until_ready(results)
+                raise
             self._space.settle()
             self._on_disk(Swapped.check, state)
 
@@ -105,8 +110,9 @@ class Keeper:
         """The state after a step, which has overwritten the files of `old`."""
         if self._space is None:
             return new
-        self.settle(old, new)
-        return jax.tree.map(lambda x, y: x if isinstance(x, Swapped) else y, old, new)
+        state = jax.tree.map(lambda x, y: x.donated() if isinstance(x, Swapped) else y, old, new)
+        self.settle(state, new)
+        return state
 
     def opened(self, state: State) -> State:
         """Inside `shard_map`: shards that look whole along `tensor`, for `offload.shards`."""

@@ -14,6 +14,7 @@ from jzero.layout.layout import FP32, Layout, Tensor
 from jzero.layout.tiling import Memory, Tiling
 
 MEMORIES = {"none": Memory.DEVICE, "cpu": Memory.HOST, "nvme": Memory.DISK}
+_MANY_PIECES = 2000
 _with = dataclasses.replace
 
 
@@ -72,6 +73,12 @@ def _pieces(tensor: Tensor, limit: float) -> dict[str, Any]:
         return max(size / pieces(axis), limit), pieces(axis) * (1 if axis == axes[0] else 2)
 
     axis = min(axes, key=cost)
+    if pieces(axis) > max(_MANY_PIECES, 16 * size / max(limit, 1)):
+        warn(
+            f"{tensor.path!r} streams slowly, in {pieces(axis):,} slices: they must be equal, and "
+            f"its axis of {shape[axis]} has few divisors. Pad that axis to a multiple of 64, or "
+            "raise offload.slice_mib."
+        )
     return {"piece_axis": axis, "pieces": pieces(axis)}
 
 
@@ -87,6 +94,11 @@ def place_optimizer(layout: Layout, settings: Offload) -> Layout:
         if tiling.memory is not Memory.DEVICE
     }
     total = sum(sizes.values())
+    if not total and settings.params == "none":
+        warn(
+            f"offload.optimizer={settings.optimizer} moves nothing: this optimizer keeps no "
+            "arrays, and an fp32 weight is its own master copy. offload.params moves those."
+        )
     chosen = _nearest_sum(sizes, settings.ratio * total)
     if total and abs((share := sum(map(sizes.__getitem__, chosen)) / total) - settings.ratio) > 0.1:
         warn(

@@ -1,9 +1,12 @@
 """An array of the state that is in swap files, as the host sees it between steps."""
 
+import copy
+
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jzero.errors import InputError
 from jzero.layout import windows
 from jzero.layout.mesh import AXES
 from jzero.layout.tiling import Tiling
@@ -32,7 +35,18 @@ class Swapped:
     def __repr__(self) -> str:
         return f"Swapped({self.dtype}{list(self.shape)})"
 
+    def donated(self) -> "Swapped":
+        """The array that a step writes over this one, which can no longer be read."""
+        new = copy.copy(self)
+        self._files = {}
+        return new
+
     def check(self) -> None:
+        if not self._files:
+            raise InputError(
+                "A later step has overwritten this state's swap files, which jax.device_get does "
+                "not copy. To keep a state that is on NVMe, use engine.params or jzero.save."
+            )
         for file in self._files.values():
             file.check()
 
@@ -46,6 +60,7 @@ class Swapped:
 
     def load(self) -> jax.Array:
         """The array, in host memory."""
+        self.check()
         tiling = self.tiling
         part = windows.shape_of(tiling.device_shape, tiling, windows.nth(tiling, 0))
 
