@@ -102,6 +102,8 @@ def outcome(path, expected, folder, train):
         return "loaded", ""
     try:
         return "trained", train_one_step(small_config(path, folder))
+    except jzero.ConfigError as error:  # settings that `initialize` refuses together
+        return "conflict", error
     except Exception as error:
         return "FAILED", repr(error)
 
