@@ -4,7 +4,6 @@ python benchmarks/checkpoint.py FOLDER_ON_THE_DISK [--model gpt2-124m] [--rounds
 """
 
 import argparse
-import ctypes
 import os
 import re
 import shutil
@@ -17,6 +16,7 @@ import numpy as np
 import orbax.checkpoint  # noqa: F401  (or the first save would import it)
 
 import jzero
+from jzero.checkpoint import heap
 from jzero.checkpoint.state import start_save
 
 BLOCK = 16 * 2**20
@@ -73,7 +73,7 @@ def main():
         idle = resident("VmRSS")  # of Python and the libraries
         state = engine.init(jax.tree.map(lambda x: rng.random(x.shape, np.float32), shapes))
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(jax.block_until_ready(state)))
-        ctypes.CDLL(None).malloc_trim(0)  # what making the weights has left behind
+        heap.release()  # what making the weights has left behind
         for _ in range(args.rounds):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()

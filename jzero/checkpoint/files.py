@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jzero.checkpoint import arrays, boxes
+from jzero.checkpoint import arrays, boxes, heap
 from jzero.checkpoint.boxes import Index, Piece
 from jzero.errors import InputError
 
@@ -38,7 +38,7 @@ class Facts:
     step: int
     config: dict[str, Any]  # by dotted name
     model: dict[str, Any] | None  # a built-in model's config.json
-    data: dict[str, int] | None = None  # where `jzero train` is in its text
+    data: dict[str, int] | None = None  # where `jzero train` is in its data
     tokenizer: Mapping[str, str] = dataclasses.field(default_factory=dict)  # each file's text
 
 
@@ -129,6 +129,7 @@ class Stored:
             chunk = store.chunk_layout.read_chunk.shape or ()
             wanted = boxes.by_cell(pieces, chunk)
             list(pool.map(read, wanted, wanted.values()))
+        heap.release()
 
     def tokenizer_files(self) -> dict[str, str]:
         """The text of each of the tokenizer's files, by name. `jzero.save` stores none."""

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jzero.checkpoint import arrays, boxes, files, series, shards
+from jzero.checkpoint import arrays, boxes, files, heap, series, shards
 from jzero.checkpoint.boxes import Piece
 from jzero.engine.state import is_key, loaded
 from jzero.errors import InputError, JzeroError
@@ -54,6 +54,7 @@ class Save:
         """Returns the checkpoint, once it is on the disk. If any process fails, all raise."""
         with self._discarding():
             reports = job.each(_CALL, self._settle, line)
+            heap.release()
             chunks = {path: entry for report in reports for path, entry in report.items()}
             return Path(job.first(_CALL, lambda: self._commit(chunks), line))
 
