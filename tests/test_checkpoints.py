@@ -30,11 +30,13 @@ from reference import (
     offloaded,
     plain_loop,
     regression_batches,
+    shapes_of,
     train,
 )
 
 import jzero
 from jzero.checkpoint import boxes, shards
+from jzero.checkpoint.export import export
 from jzero.checkpoint.files import Stored
 from jzero.checkpoint.state import start_save
 from jzero.checkpoint.writing import Save
@@ -65,10 +67,12 @@ def copy(saved, tmp_path):
     return shutil.copytree(saved[0], tmp_path / "step-2")
 
 
-@pytest.mark.parametrize(("stage", "devices"), [(1, 4), (2, 3), (3, 6), (0, 1)])
-def test_another_layout_loads_bit_for_bit_and_trains_on(saved, stage, devices):
+@pytest.mark.parametrize(
+    ("stage", "devices", "stages"), [(1, 4, 1), (2, 3, 1), (3, 6, 1), (0, 1, 1), (0, 4, 2)]
+)
+def test_another_layout_loads_bit_for_bit_and_trains_on(saved, stage, devices, stages):
     path, *old = saved
-    engine = make_engine(MLP, ADAM, stage, devices)
+    engine = make_engine(MLP, ADAM, stage, devices, pipeline={"stages": stages})
     state = jzero.restore(path.parent, engine, PARAMS)
     chex.assert_trees_all_equal(contents(engine, state), contents(*old))
     for batch in BATCHES[2:]:
@@ -89,6 +93,33 @@ def test_checksums_do_not_depend_on_the_layout_or_the_chunks(saved, tmp_path, mo
     bits = saved[1].params(saved[2])["layers"]["w"].view(np.uint32).ravel().tolist()
     total = sum(word * pow(0x9E3779B97F4A7C15, i, 2**64) for i, word in enumerate(bits))
     assert first["tensors"]["params/layers/w"]["checksum"] == f"{total % 2**64:016x}"
+
+
+def test_a_weight_that_two_stages_read_is_saved_and_exported_once(tmp_path):
+    model = jzero.models.named("gpt2-tiny", layers=2, vocab_size=51, width=8, heads=2, max_length=8)
+    params = normal(0, jax.tree.map(lambda x: x.shape, shapes_of(model)))
+    batches, sgd = [{"input_ids": np.arange(32).reshape(4, 8)}] * 2, optax.sgd(0.1)
+    engine = make_engine(model, sgd, stage=1, devices=4, micro=1, pipeline={"stages": 2})
+    path = jzero.save(tmp_path, engine, train(engine, params, batches[:1])[0])
+    state, _ = engine.step(jzero.restore(path, engine, params), batches[1])
+    assert_close(engine.params(state), plain_loop(model, params, sgd, batches)[0])
+
+    stored = Stored(jzero.save(tmp_path, engine, state))
+    assert [x["shape"] for x in stored.tensors.values()].count([51, 8]) == 1
+    with pytest.warns(jzero.JzeroWarning, match="no tokenizer"):
+        export(stored, tmp_path / "model")
+    found_model, found = jzero.models.from_pretrained(tmp_path / "model")
+    assert found_model.tied
+    chex.assert_trees_all_equal(found, engine.params(state))
+
+
+def test_a_model_that_hugging_face_lacks_is_saved_too(tmp_path):
+    model = jzero.models.named("llama-tiny", qk_norm=True, qkv_bias=True)
+    engine = make_engine(model, optax.sgd(0.1), devices=1)
+    state = engine.init(normal(0, jax.tree.map(lambda x: x.shape, shapes_of(model))))
+    path = jzero.save(tmp_path, engine, state)
+    assert Stored(path).model is None
+    chex.assert_trees_all_equal(jzero.restore(path, engine, model.init), state)
 
 
 def test_no_two_flipped_sign_bits_cancel():

@@ -34,7 +34,7 @@ def train(config: Config, workdir: Path) -> bool:
     """Trains, or goes on from a checkpoint. False means that a signal stopped it, after a save."""
     given, params = inputs.load(config)
     engine, feed, folder = given.engine, given.feed, workdir / series.IN_WORKDIR
-    job.agree("start-up", {"--workdir": str(workdir), "the text's checksum": feed.checksum})
+    job.agree("start-up", {"--workdir": str(workdir), "the data's checksum": feed.checksum})
 
     with contextlib.ExitStack() as held:
         job.first("the lock", lambda: held.enter_context(guards.locked(workdir)))
