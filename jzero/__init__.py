@@ -5,6 +5,7 @@ from jzero.chain.chain import Chain, Segment
 from jzero.chain.loss import Mean
 from jzero.checkpoint.state import restore, save
 from jzero.config.schema import Config
+from jzero.cutting.marks import cut
 from jzero.engine.engine import Engine, initialize
 from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, JzeroWarning
 from jzero.processes.job import join_processes
@@ -20,6 +21,7 @@ __all__ = [
     "JzeroWarning",
     "Mean",
     "Segment",
+    "cut",
     "gpu",
     "initialize",
     "join_processes",

@@ -1,4 +1,4 @@
-"""A traced function as a flat list of operations. The only module that reads jaxprs.
+"""A traced function as a flat list of operations. Only this and `cutting.jaxprs` read jaxprs.
 
 Their details change between JAX releases, so everything else works on `Graph`.
 """

@@ -225,7 +225,8 @@ def test_settings_without_effect_get_a_warning():
     with pytest.warns(jzero.JzeroWarning, match="replaces the config's optimizer"):
         make_engine(MLP, SGD, schedule={"name": "warmup"})
     with pytest.warns(jzero.JzeroWarning, match="this model is one segment"):
-        make_engine(mlp_loss, SGD, recompute="full")
+        engine = make_engine(lambda w, batch, key: w.sum(), SGD, recompute="full")
+        engine.lower(engine.init(np.zeros(3)), np.zeros(8))
     with pytest.warns(jzero.JzeroWarning, match="true of no parameter"):
         make_engine(MLP, SGD, frozen=lambda path: path == "embed").init(mlp_params())
 

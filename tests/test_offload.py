@@ -117,7 +117,8 @@ def test_ratio_that_cannot_be_met_is_reported():
 
 def test_offload_that_moves_nothing_is_reported():
     with pytest.warns(jzero.JzeroWarning, match="one segment, so it moves nothing"):
-        make_engine(every_leaf_loss, ADAM, offload={"activations": "cpu"})
+        engine = make_engine(every_leaf_loss, ADAM, offload={"activations": "cpu"})
+        engine.lower(engine.init([np.zeros(8)]), regression_batches()[0])
     engine = make_engine(every_leaf_loss, optax.sgd(0.1), offload={"optimizer": "cpu"})
     with pytest.warns(jzero.JzeroWarning, match="optimizer=cpu moves nothing"):
         engine.init([jax.ShapeDtypeStruct((8, 8), jnp.float32)])

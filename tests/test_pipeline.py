@@ -313,7 +313,6 @@ def test_rule_that_makes_xla_permute_inside_a_stage_is_refused_rather_than_hangi
             "stages=4 is more than the model's 3 layers. Use at most .*=3",
         ),
         ({"pipeline": {"stages": 2, "schedule": "interleaved"}}, "2 x 2 chunks each is more"),
-        ({"model": mlp_loss, "pipeline": {"stages": 2}}, "write the model as a jzero.Chain"),
         ({"pipeline": {"stages": 3}}, "stages=3 does not divide the 8 devices. Use .*=4, or .*=2"),
         (
             {"pipeline": {"stages": 2}, "mesh": {"shard": 8}},

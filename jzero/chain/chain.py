@@ -45,6 +45,8 @@ class Chain:
     Calling a chain runs it as a plain loss function on one device.
     """
 
+    folds_keys = True  # each segment and layer gets a key of its own
+
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = tuple(segments)
         if not self.segments or not all(isinstance(s, Segment) for s in self.segments):
@@ -70,6 +72,14 @@ class Chain:
         return run_plainly(bind(self, params), params, batch, key)
 
 
+class LossFunction(Chain):
+    """A plain `fn(params, batch, key)`. The engine cuts it into segments once it sees a batch."""
+
+    def __init__(self, fn: Callable[[PyTree, PyTree, Key], Any]) -> None:
+        super().__init__([Segment(lambda params, _, batch, key: fn(params, batch, key), reads="")])
+        self.fn = fn
+
+
 def as_chain(model: Any) -> Chain:
     if isinstance(model, Chain):
         return model
@@ -85,7 +95,7 @@ def as_chain(model: Any) -> Chain:
             f"The loss function must take (params, batch, key), but: {cause}. "
             "Add the key even if it goes unused."
         ) from cause
-    return Chain([Segment(lambda params, _, batch, key: model(params, batch, key), reads="")])
+    return LossFunction(model)
 
 
 class _Unread:
@@ -113,7 +123,7 @@ class Link:
     def __init__(self, chain: Chain, position: int, params: PyTree) -> None:
         self._segment, self.position = chain.segments[position], position
         self.is_last = position == len(chain.segments) - 1
-        self._is_alone = len(chain.segments) == 1
+        self._folds_keys = chain.folds_keys and len(chain.segments) > 1
         leaves, self._tree = jax.tree.flatten(params)
         self._paths = leaf_paths(params)
         self.stacked = frozenset(self._select(self._segment.repeat))
@@ -144,7 +154,7 @@ class Link:
         return chosen
 
     def key_for(self, key: Key, layer: jax.Array | None) -> Key:
-        if key is None or self._is_alone:
+        if key is None or not self._folds_keys:
             return key
         key = jax.random.fold_in(key, self.position)
         return key if layer is None else jax.random.fold_in(key, layer)

@@ -49,7 +49,7 @@ class Compression:
         self.workers: Workers | None = None
         if config.optimizer.is_one_bit:
             trained = layout.trainable_tree(jax.tree.leaves(shapes))
-            is_stack = layout.trainable_tree(t.parameter.stacked for t in layout.tensors)
+            is_stack = layout.trainable_tree(t.is_stack for t in layout.tensors)
             rule_at = functools.partial(one_bit_rule, config, trained, is_stack)
             self.workers = Workers(config, layout, rule_at)
         buffers = self.workers.buffers if self.workers else {}

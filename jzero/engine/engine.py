@@ -9,12 +9,13 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jzero.chain.chain import Chain, as_chain, bind
+from jzero.chain.chain import Chain, LossFunction, as_chain, bind
 from jzero.compress.limits import check_compression
 from jzero.compress.traffic import Traffic, read_traffic
 from jzero.config import batch as batch_rules
 from jzero.config.schema import Batch, Config, Offload, Optimizer, Schedule
 from jzero.engine import batches
+from jzero.engine.cuts import warn_of_one_segment
 from jzero.engine.hazards import refuse_permutes_within_a_stage
 from jzero.engine.program import Health, Program, Recipe
 from jzero.engine.state import State, best_copies, loaded, shapes_of, to_host
@@ -84,21 +85,14 @@ def initialize(
     optimizer = own_optimizer(config) if optimizer is None else optimizer
     frozen = frozen_under_lora(model, config.lora, frozen)
     chain = as_chain(model)
-    if config.recompute == "full" and len(chain.segments) == 1:
-        warn(
-            "recompute=full works segment by segment, and this model is one segment, so it saves "
-            "nothing. Write the model as a jzero.Chain, or put jax.checkpoint around its layers."
-        )
-    if config.offload.activations != "none" and len(chain.segments) == 1:
-        warn(
-            "offload.activations moves what waits between segments, and this model is one segment, "
-            "so it moves nothing. Write the model as a jzero.Chain."
-        )
+    is_plain = isinstance(chain, LossFunction)
+    if not is_plain:
+        warn_of_one_segment(chain, config)
     mesh = make_mesh(devices, config)
     job.agree_on_mesh(mesh)
     check_compression(config, mesh)
     # Where the layers are known already, a pipeline that cannot work is refused now, not in `init`.
-    shapes = {} if chain is not model else chain.param_shapes()
+    shapes = None if is_plain else chain.param_shapes()
     if config.pipeline.stages > 1 and shapes is not None:
         partition(bind(chain, shapes), config.pipeline)
     tensor_rule = tensor_rule or chain.tensor_rule(config.mesh.tensor)

@@ -147,7 +147,8 @@ class ShardedOptimizer:
                 f"{paths[joined[1]]!r}, in one operation, so that part runs whole on every device. "
                 "The result is right, but ZeRO saves no memory there. optax.flatten does this."
             )
-        if stacks := sorted(self._flow.unlayered_leaves()):
+        tensors = list(self._trained.values())
+        if stacks := sorted(i for i in self._flow.unlayered_leaves() if tensors[i].is_stack):
             warn(
                 f"The optimizer treats {len(stacks)} stacks of layers, such as "
                 f"{paths[stacks[0]]!r}, each as one tensor, so all its layers share a norm or a "

@@ -12,12 +12,13 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jzero.chain.chain import Chain, Key, bind
+from jzero.chain.chain import Chain, Key, LossFunction, bind
 from jzero.chain.loss import Terms, weights_of
 from jzero.compress.plan import tile_for_compression
-from jzero.config.schema import Config
+from jzero.config.schema import Config, Pipeline
 from jzero.engine import staging
 from jzero.engine.compression import Compression, Route
+from jzero.engine.cuts import Cuts
 from jzero.engine.gradients import Passes
 from jzero.engine.keeper import Keeper
 from jzero.engine.optimize import ShardedOptimizer
@@ -61,10 +62,13 @@ class Program:
     def __init__(self, recipe: Recipe, shapes: PyTree) -> None:
         chain, optimizer, config, mesh, frozen, tensor_rule, swap = recipe
         self.shapes, self._config, self._mesh = shapes, config, mesh
-        self._partition = partition(bind(chain, shapes), config.pipeline)
+        # A plain loss function has no segments yet, so its layout owes nothing to them.
+        is_plain = isinstance(chain, LossFunction)
+        pipeline = Pipeline() if is_plain else config.pipeline
+        self._partition = partition(bind(chain, shapes), pipeline)
         layout = plan_layout(
             shapes,
-            self._partition.stacks(),
+            None if is_plain else self._partition.stacks(),
             self._partition.stores_by_layer,
             frozen,
             tensor_rule,
@@ -73,15 +77,17 @@ class Program:
         )
         layout = place_tensors(tile_for_compression(layout, config), config)
         if optimizer is None:
-            is_stack = layout.trainable_tree(t.parameter.stacked for t in layout.tensors)
+            is_stack = layout.trainable_tree(t.is_stack for t in layout.tensors)
             trained = layout.trainable_tree(jax.tree.leaves(shapes))
             optimizer = build_optimizer(config, trained, is_stack)
         self.optimizer = ShardedOptimizer(optimizer, layout, config)
         self.optimizer.warn_of_surprises()
         self.compression = Compression(config, self.optimizer, shapes)
         self.layout, gathers = self.compression.layout, self.compression.gathers
-        self._is_cut_late = waits_for_batch(self._partition.links, config.pipeline)
-        if config.pipeline.stages > 1 and not self._is_cut_late:
+        self._cuts = Cuts(chain, self.layout, config) if isinstance(chain, LossFunction) else None
+        self.layout = self._cuts.layout if self._cuts else self.layout
+        self._is_cut_late = waits_for_batch(self._partition.links, pipeline)
+        if pipeline.stages > 1 and not self._is_cut_late:
             self._cut(self._partition)
         self.scaler = LossScaler(config)
         self._links = [
@@ -204,7 +210,11 @@ class Program:
             costs = traced_costs(self._links, jax.tree.map(lambda x: x[:micro], batch), key)
             self._cut(partition(self._partition.links, self._config.pipeline, costs))
         batches = jax.tree.map(lambda x: x.reshape(len(x) // micro, micro, *x.shape[1:]), batch)
-        return Passes(self._links, self._partition, route, batches, key)
+        if self._cuts is None:
+            return Passes(self._links, self._partition, route, batches, key)
+        passes = self._cuts.passes(route, batches, key)
+        self.layout = self._cuts.layout
+        return passes
 
     def _step(
         self, state: State, batch: PyTree, micro: int, phase: Phase = Phase.EXACT

@@ -36,6 +36,7 @@ class Tensor:
     gradient: Tiling  # while it accumulates, on the stage that makes it
     optimizer: Tiling  # the master copy. The moments are split like it.
     gathers_once: bool = False  # `parameter` is sharded only between steps
+    is_stack: bool = False  # the model says that its first axis counts layers
 
     @property
     def reduced(self) -> Tiling:
@@ -46,6 +47,14 @@ class Tensor:
     def has_master(self) -> bool:
         """A weight that is fp32 already is its own master copy."""
         return self.trainable and self.dtype != FP32
+
+    def with_tilings(self, change: Callable[[Tiling], Tiling]) -> "Tensor":
+        parameter, gradient, optimizer = map(
+            change, (self.parameter, self.gradient, self.optimizer)
+        )
+        return dataclasses.replace(
+            self, parameter=parameter, gradient=gradient, optimizer=optimizer
+        )
 
     def on_stage(self) -> "Tensor":
         """As a pipeline stage works with it, once it has fetched the other stages' parts."""
@@ -67,6 +76,7 @@ class Layout:
     tensors: tuple[Tensor, ...]
     moments: tuple[tuple[Tiling, Any], ...] = ()  # each optimizer state array, with its dtype
     stages: tuple[str, ...] = ()  # in a pipeline, what each stage runs
+    segments: tuple[str, ...] = ()  # of a plain loss function
     # With compression: the state's buffers by name, and the weights that a step gathers ahead.
     buffers: Mapping[str, tuple[Tiling, Any]] = dataclasses.field(default_factory=dict)
     copies: tuple[tuple[Tiling, Any], ...] = ()
@@ -105,7 +115,8 @@ class Layout:
         mesh = " x ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
         title = f"ZeRO stage {self.stage}, {count:,} parameters, mesh {mesh}"
         stages = [f"Pipeline stage {index}: {runs}" for index, runs in enumerate(self.stages)]
-        return "\n".join([title, *table, *stages, *self._memory_lines()])
+        segments = [f"Segment: {segment}" for segment in self.segments]
+        return "\n".join([title, *table, *segments, *stages, *self._memory_lines()])
 
     def _memory_lines(self) -> Iterator[str]:
         for memory in Memory:
@@ -130,7 +141,7 @@ def format_bytes(count: int) -> str:
 
 def plan_layout(
     shapes: PyTree,
-    stacks: Mapping[int, Any],
+    stacks: Mapping[int, Any] | None,
     stores_by_layer: bool,
     frozen: Frozen,
     tensor_rule: TensorRule | None,
@@ -139,8 +150,10 @@ def plan_layout(
 ) -> Layout:
     """`stacks` has the leaves whose first axis counts layers, and each one's `Tiling.by_stage`.
 
-    Unless `stores_by_layer`, that applies only within a step.
+    Unless `stores_by_layer`, that applies only within a step. None says that only a batch will
+    tell which leaves are stacks.
     """
+    guesses_stacks, stacks = stacks is None, stacks or {}
     leaves, tree = jax.tree.flatten(shapes)
     paths = leaf_paths(shapes)
     precision, stage = config.precision, config.zero.stage
@@ -161,9 +174,8 @@ def plan_layout(
         if tensor_rule and mesh.shape[TENSOR] > 1:
             whole = _over_tensor(whole, path, tensor_rule(path), mesh.shape[TENSOR])
         # What the stages do not split by layer, they split like a second shard axis.
-        split = whole.cut(
-            {SHARD: mesh.shape[SHARD], PIPE: 1 if whole.by_stage else mesh.shape[PIPE]}
-        )
+        axes = {SHARD: mesh.shape[SHARD], PIPE: 1 if whole.by_stage else mesh.shape[PIPE]}
+        split = (_in_rows_if_free(whole, axes) if guesses_stacks else whole).cut(axes)
         unsplit = split.without(SHARD)
         gradient = (split if stage >= 2 else unsplit).without(PIPE)
         if PIPE in split.over:
@@ -182,6 +194,7 @@ def plan_layout(
             gradient=gradient,
             optimizer=split if stage >= 1 else unsplit,
             gathers_once=gathers_once,
+            is_stack=index in stacks,
         )
 
     tensors = tuple(plan(i, flag) for i, flag in enumerate(_frozen_flags(frozen, shapes)))
@@ -197,6 +210,17 @@ def plan_layout(
             f"The paths look like {paths[:3]}."
         )
     return Layout(mesh, stage, tree, tensors)
+
+
+def _in_rows_if_free(tiling: Tiling, axes: Mapping[str, int]) -> Tiling:
+    """Stores what looks like a stack of matrices in rows, in case the model loops over it."""
+    shape, rows = tiling.shape, dataclasses.replace(tiling, stacked=True)
+    if len(shape) < 3 or shape[0] < 2 or tiling.tensor_axis == -len(shape):
+        return tiling
+    if rows.layer_size < max(2**10, 16 * shape[0]):  # the update takes a round for each row
+        return tiling
+    as_rows, as_one = (each.cut(axes).elements_per_device for each in (rows, tiling))
+    return rows if as_rows <= 1.125 * as_one else tiling
 
 
 def _over_tensor(tiling: Tiling, path: str, spec: Any, size: int) -> Tiling:

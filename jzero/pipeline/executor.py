@@ -9,6 +9,7 @@ devices go round together. The permutes over `pipe` must stand outside.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,10 +27,12 @@ from jzero.paths import PyTree
 from jzero.pipeline.buffers import Buffers, Carries, Stash
 from jzero.pipeline.partition import Partition
 from jzero.pipeline.schedules import Pass, Table
+from jzero.zero import order
 from jzero.zero.reduction import DenseReduction, Gradients
 from jzero.zero.segments import Layer, ShardedLink, Shards, carry_shapes
 
 STAGE_SCOPE = "stage"  # names, in the program, the work that differs between stages
+_FEW_SEGMENTS = 8  # so many may as well be gathered at once, which compiles faster
 
 
 class _Job(NamedTuple):
@@ -152,6 +155,8 @@ class Executor:
             if self._table.stages > 1:
                 # Not a loop of 0 or 1 rounds: XLA would hoist the arithmetic out to every stage.
                 return lax.cond(count > 0, lambda: one_layer(0, loop), lambda: loop)
+            if len(self._links) > _FEW_SEGMENTS and link.gathers and order.ignores_barriers():
+                return order.in_one_go(functools.partial(one_layer, 0), loop)
             loop, shards = self._in_order(link, loop, reverse)
             return one_layer(0, loop)
 

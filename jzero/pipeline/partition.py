@@ -99,7 +99,7 @@ def partition(
 ) -> Partition:
     """`costs` has the measured work of one layer of each link, if that is known."""
     owners = [link.position for link in links for _ in range(link.layers or 1)]
-    _require_enough_layers(links, settings, len(owners))
+    _require_enough_layers(links, settings)
     weights = {
         "cost": costs or [link.size if link.cost is None else link.cost for link in links],
         "parameters": [link.size for link in links],
@@ -122,19 +122,18 @@ def waits_for_batch(links: Sequence[Link], settings: Pipeline) -> bool:
     return is_open and all(link.layers is None and link.cost is None for link in links)
 
 
-def _require_enough_layers(links: Sequence[Link], settings: Pipeline, units: int) -> None:
-    # The segments before and after a stack, such as an embedding and a head, are no layers.
+def layers_of(links: Sequence[Link]) -> int:
+    """The segments before and after a stack, such as an embedding and a head, are no layers."""
     inner = [link.layers for link in links[1:-1]]
-    layers = sum(link.layers or 0 for link in links) if inner and all(inner) else units
-    if settings.all_chunks > layers:
+    return sum(link.layers or int(not (inner and all(inner))) for link in links)
+
+
+def _require_enough_layers(links: Sequence[Link], settings: Pipeline) -> None:
+    if settings.all_chunks > (layers := layers_of(links)):
         per_stage = settings.all_chunks // settings.stages
         chunks = f" x {per_stage} chunks each" if per_stage > 1 else ""
-        fix = (
-            "A plain loss function is one layer: write the model as a jzero.Chain."
-            if units == 1
-            else f"Use at most pipeline.stages={max(layers // per_stage, 1)}"
-            + (", or pipeline.schedule=1f1b." if chunks else ".")
-        )
+        fix = f"Use at most pipeline.stages={max(layers // per_stage, 1)}"
+        fix += ", or pipeline.schedule=1f1b." if chunks else "."
         raise ConfigError(
             f"pipeline.stages={settings.stages}{chunks} is more than the model's "
             f"{layers} layers. {fix}"

@@ -15,6 +15,7 @@ from jzero.layout.layout import Tensor
 from jzero.layout.windows import Window
 from jzero.offload.shards import Shard, is_away, read
 from jzero.paths import PyTree
+from jzero.zero.regrouping import Apart, read_layers
 
 Shards = Sequence[Shard]  # this device's part of each parameter
 Gather = Callable[[dict[int, jax.Array]], Arrays]  # from such parts, by leaf, to true shapes
@@ -35,6 +36,7 @@ class ShardedLink:
         self._link, self._tensors, self._gather = link, tensors, gather
         self.position, self.layers, self.is_last = link.position, link.layers, link.is_last
         self.trained = [leaf for leaf in link.leaves if tensors[leaf].trainable]
+        self.gathers = any(tensors[leaf].parameter.over for leaf in link.leaves)
         self.apply = jax.jit(self._apply)  # so that all passes share one trace of the user's code
         if link.is_last and (link.position > 0 or recompute == "full"):
             recompute = "none"  # its backward pass comes next, so little would be gained
@@ -62,7 +64,12 @@ class ShardedLink:
         return layer.row if self._tensors[leaf].parameter.by_stage else layer.number
 
     def weights(self, shards: Shards, layer: Layer) -> Arrays:
+        apart = {i: shards[i] for i in self._link.leaves if isinstance(shards[i], Apart)}
+        picked = read_layers(apart, layer.number)
+
         def own(leaf: int) -> jax.Array:
+            if leaf in picked:
+                return picked[leaf]
             row = self.row_of(leaf, layer)
             part = read(shards[leaf], self._tensors[leaf].parameter, Window(row))
             return part if row is None else part[0]

@@ -6,6 +6,7 @@ state streams through the device in the same windows.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,9 +22,11 @@ from jzero.layout.tiling import Memory, Tiling
 from jzero.layout.windows import WHOLE, Window
 from jzero.offload import plan, shards
 from jzero.offload.shards import OnHost, Shard
-from jzero.zero import collectives
+from jzero.zero import collectives, order
 from jzero.zero.dataflow import Dataflow, Kind, group
 from jzero.zero.values import Parts, Root, Values, cut, retile, same_windows
+
+_TURNS, _FEW_ELEMENTS = 8, 2**18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +96,8 @@ class Update:
         earlier = earlier, list(values.file_reads)
         for together, read in zip(passes, sources, strict=True):
             arrays = [shards.after(self._inputs[write.over][0], earlier) for write in together]
-            done |= self._write(together, arrays, read)
+            run = self._write_in_turns if self._needs_turns(together) else self._write
+            done |= run(together, arrays, read)
         return [done[write.over] for write in writes]
 
     def _passes(
@@ -227,6 +231,41 @@ class Update:
         else:
             arrays, _ = lax.fori_loop(0, count, one_window, (arrays, read(0, arrays)))
         return dict(zip(olds, arrays, strict=True))
+
+    def _needs_turns(self, writes: Sequence[Write]) -> bool:
+        """XLA's CPU backend copies each moment that it overwrites, and keeps all those copies.
+
+        That matters for a deep model whose layers are leaves of their own, outside any loop.
+        """
+        targets = [self._target(write.over) for write in writes]
+        return (
+            order.is_on_cpu()
+            and not plan.moves_anything(self._offload)
+            and windows.count(targets[0]) == 1
+            and len({self._flow.leaf(write.over) for write in writes}) > 2 * _TURNS
+            and sum(target.elements_per_device for target in targets) > _FEW_ELEMENTS
+        )
+
+    def _write_in_turns(
+        self, writes: Sequence[Write], arrays: list[Shard], sources: set[Value]
+    ) -> dict[Value, Shard]:
+        def size(writes: Sequence[Write]) -> int:
+            return sum(self._target(write.over).elements_per_device for write in writes)
+
+        def overwrite(writes: Sequence[Write], arrays: list[Shard]) -> list[Shard]:
+            return list(self._write(writes, arrays, sources).values())
+
+        done = {write.over: array for write, array in zip(writes, arrays, strict=True)}
+        turns, share = [list[Write]()], size(writes) / _TURNS
+        for own in group(writes, lambda write: self._flow.leaf(write.over)).values():
+            if size(turns[-1]) >= share:
+                turns.append([])
+            turns[-1] += own
+        for turn in turns:
+            olds = [write.over for write in turn]
+            new = order.in_one_go(functools.partial(overwrite, turn), [done[old] for old in olds])
+            done |= zip(olds, new, strict=True)
+        return done
 
     def _write_on_host(self, writes: Sequence[Write]) -> dict[Value, Shard]:
         """One parameter's arrays, whole. Slices of host memory would go by way of the device."""

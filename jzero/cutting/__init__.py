@@ -1,0 +1,1 @@
+"""Turns a plain loss function into a chain, by cutting its trace."""

@@ -1,0 +1,183 @@
+"""Runs a plain loss function as a chain, which it cuts anew for each shape of batch."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jzero.chain.chain import Chain, Key, Link, LossFunction, bind
+from jzero.chain.loss import Terms
+from jzero.compress.weights import Gathers
+from jzero.config.schema import Config
+from jzero.cutting.cutter import Cut, Cutter, Obstacle
+from jzero.engine.compression import Route
+from jzero.engine.gradients import Passes
+from jzero.errors import ConfigError, warn
+from jzero.layout.layout import Layout, format_bytes
+from jzero.layout.mesh import SHARD
+from jzero.offload.plan import moves_anything
+from jzero.paths import PyTree
+from jzero.pipeline.partition import Partition, layers_of, partition
+from jzero.zero.reduction import Gradients
+from jzero.zero.regrouping import Regrouping
+from jzero.zero.segments import ShardedLink, traced_costs
+
+SMALLEST_SEGMENT = 2**16  # fewer parameters are not worth a gather and a compilation of their own
+_WORTH_A_WARNING = 2**20
+
+
+class _RegroupedPasses(Passes):
+    def __init__(self, regrouping: Regrouping, *args: Any) -> None:
+        super().__init__(*args)
+        self._regrouping = regrouping
+
+    def backward(self, config: Config, scale: jax.Array) -> tuple[Terms, Gradients]:
+        terms, grads = super().backward(config, scale)
+        return terms, self._regrouping.gradients(grads)
+
+
+class Cuts:
+    def __init__(self, model: LossFunction, layout: Layout, config: Config) -> None:
+        self._model, self._config = model, config
+        self.layout = dataclasses.replace(layout, segments=("cut at the first step",))
+        self._total = sum(math.prod(tensor.parameter.shape) for tensor in layout.tensors)
+        self._has_trained = False
+        self._warned: set[str] = set()
+
+    def passes(self, route: Route, batches: PyTree, key: Key) -> Passes:
+        """Inside `shard_map`. The arrays of `batches` are [micro-batches, rows, ...]."""
+        batch = jax.tree.map(lambda x: x[0], batches)
+        cut, regrouping, links = self._cut(route, batch, key)
+        chosen = self._partition(links, regrouping, batch, key)
+        regrouping.split_by_stage(chosen.stacks())
+        gathers, sharded = self._sharded(links, regrouping)
+        weights = regrouping.weights(route.weights, chosen.stages > 1 or bool(gathers.copies))
+        route = dataclasses.replace(
+            route, tensors=regrouping.tensors, weights=weights, gathers=gathers
+        )
+        if key is not None or not self._has_trained:
+            self._has_trained = key is not None
+            stages = tuple(chosen.describe()) if chosen.stages > 1 else ()
+            segments = tuple(map(_describe, links))
+            self.layout = dataclasses.replace(self.layout, stages=stages, segments=segments)
+        self._warn(cut, regrouping)
+        return _RegroupedPasses(regrouping, sharded, chosen, route, batches, key)
+
+    @property
+    def _limit(self) -> float:
+        """A segment's whole weights and gradient then take an eighth of Adam's shards."""
+        config = self._config
+        limit = max(self._total / (4 * max(self.layout.mesh.shape[SHARD], 8)), SMALLEST_SEGMENT)
+        if config.pipeline.stages > 1:
+            limit = min(limit, self._total / (4 * config.pipeline.all_chunks))
+        needs_segments = config.recompute != "none" or config.offload.activations != "none"
+        return min(limit, self._total / 8) if needs_segments else limit
+
+    def _cut(self, route: Route, batch: PyTree, key: Key) -> tuple[Cut, Regrouping, Sequence[Link]]:
+        tensors, chunks = route.tensors, self._config.pipeline.all_chunks
+        # Traced, so that the shapes carry the mesh.
+        params = jax.eval_shape(lambda: [jnp.zeros(t.parameter.shape, t.dtype) for t in tensors])
+        cutter = Cutter(
+            self._model.fn,
+            (self.layout.tree.unflatten(params), batch, key),
+            trained=[tensor.trainable for tensor in tensors],
+            kinds=[dataclasses.replace(tensor, path="") for tensor in tensors],
+        )
+        # A pipeline may need more layers than a short loop has.
+        for limit, rolls in (self._limit, True), (self._limit, False), (0, False):
+            cut = cutter.cut(limit, rolls)
+            regrouping = Regrouping(tensors, cut.sources)
+            shapes = [jax.ShapeDtypeStruct(t.parameter.shape, t.dtype) for t in regrouping.tensors]
+            links = bind(cut.chain, shapes)
+            if layers_of(links) >= chunks:
+                for link, name in zip(links, cut.names, strict=True):
+                    link.name = name
+                return cut, regrouping, links
+        worst = max(cut.obstacles, key=lambda obstacle: obstacle.size, default=None)
+        raise ConfigError(
+            f"The pipeline needs {chunks} segments, but the loss function cuts into only "
+            f"{len(links)}. Use fewer stages, or mark places to cut with jzero.cut(x)."
+            + (f" The {worst.name} at {worst.place} cannot be cut." if worst else "")
+        )
+
+    def _sharded(
+        self, links: Sequence[Link], regrouping: Regrouping
+    ) -> tuple[Gathers, list[ShardedLink]]:
+        layout = dataclasses.replace(self.layout, tensors=tuple(regrouping.tensors))
+        gathers, recompute = Gathers(self._config, layout), self._config.recompute
+        return gathers, [ShardedLink(link, gathers.tensors, gathers, recompute) for link in links]
+
+    def _partition(
+        self, links: Sequence[Link], regrouping: Regrouping, batch: PyTree, key: Key
+    ) -> Partition:
+        settings, costs = self._config.pipeline, None
+        if settings.stages > 1 and settings.split == "cost" and not settings.layers:
+            costs = traced_costs(self._sharded(links, regrouping)[1], batch, key)
+        return partition(links, settings, costs)
+
+    def _warn(self, cut: Cut, regrouping: Regrouping) -> None:
+        if hidden := next((each for each in cut.obstacles if each.hides_mark), None):
+            self._once(
+                "mark",
+                f"jzero.cut has no effect inside the {hidden.name} at {hidden.place}, which stays "
+                "in one segment. Cut before or after it.",
+            )
+        warn_of_one_segment(cut.chain, self._config, lambda text: self._once(text, text))
+        config, matters = self._config, max(self._total / 8, _WORTH_A_WARNING)
+        is_split = config.zero.stage >= 2 and self.layout.mesh.shape[SHARD] > 1
+        if not (is_split or config.pipeline.stages > 1 or moves_anything(config.offload)):
+            return
+        tensors = self.layout.tensors
+        gathered = sum(math.prod(tensors[leaf].parameter.shape) for leaf in regrouping.gathered)
+        if large := [each for each in cut.obstacles if each.excess > matters]:
+            self._once("memory", self._cost_of(max(large, key=lambda each: each.size)))
+        elif gathered > matters:
+            leaf = max(regrouping.gathered, key=lambda i: math.prod(tensors[i].parameter.shape))
+            self._once(
+                "memory",
+                f"The model reads {tensors[leaf].path!r} row by row, but its shape of "
+                f"{tensors[leaf].parameter.shape} is not stored in rows. Such stacks are whole on "
+                f"each device during a step, {self._bytes(regrouping.gathered)} with their "
+                "gradients. The result is right. To save that, make each row a leaf of its own.",
+            )
+
+    def _cost_of(self, obstacle: Obstacle) -> str:
+        return (
+            f"The {obstacle.name} at {obstacle.place} cannot be cut, and reads {obstacle.size:,} "
+            f"of the {self._total:,} parameters. The result is right, but each device holds them "
+            f"whole, {self._bytes(sorted(obstacle.leaves))} with their gradients. A Python "
+            "loop can be cut, and so can a lax.scan that takes the stacked weights as its xs."
+        )
+
+    def _bytes(self, leaves: Sequence[int]) -> str:
+        tensors = (self.layout.tensors[leaf] for leaf in leaves)
+        sizes = (
+            math.prod(t.parameter.shape) * t.dtype.itemsize * (1 + t.trainable) for t in tensors
+        )
+        return format_bytes(sum(sizes))
+
+    def _once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+
+def warn_of_one_segment(chain: Chain, config: Config, say: Callable[[str], None] = warn) -> None:
+    if config.recompute == "full" and len(chain.segments) == 1:
+        say(
+            "recompute=full works segment by segment, and this model is one segment, so it saves "
+            "nothing. Put jax.checkpoint around its layers, or jzero.cut(x) between them."
+        )
+    if config.offload.activations != "none" and len(chain.segments) == 1:
+        say(
+            "offload.activations moves what waits between segments, and this model is one segment, "
+            "so it moves nothing. Put jzero.cut(x) between its layers."
+        )
+
+
+def _describe(link: Link) -> str:
+    layers = f"{link.layers} layers of " if link.layers else ""
+    return f"{link.name} ({layers}{link.size:,} parameters)" if link.size else link.name
