@@ -1,5 +1,6 @@
 """What XLA's GPU compiler plans. Nothing runs. These need the gpu-compiler extra."""
 
+import importlib.metadata
 import importlib.util
 import re
 
@@ -113,4 +114,8 @@ def test_bad_requests_are_refused(monkeypatch):
         compile_step(*arguments, config=jzero.Config(offload=offloaded("nvme", 0, "swap")))
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     with pytest.raises(jzero.ConfigError, match=r"pip install .*gpu-compiler"):
+        compile_step(*arguments)
+    monkeypatch.setattr(importlib.util, "find_spec", bool)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "1" if "lib" in name else "2")
+    with pytest.raises(jzero.ConfigError, match=r"version 1 .* not 2.*plugin==1"):
         compile_step(*arguments)

@@ -100,6 +100,28 @@ def test_master_weights_and_moments_are_on_the_host_between_steps(update):
         state, _ = engine.step(state, batch)
 
 
+def test_update_on_the_host_with_operations_that_jax_cannot_put_there():
+    def damped(updates, _):
+        sigmoid, power, noise = updates
+        return [sigmoid * jax.nn.sigmoid(sigmoid), power * (2 + power) ** -2, noise]
+
+    noise = optax.masked(optax.add_noise(1e-3, 0.5, key=1), [False, False, True])
+    optimizer = optax.chain(optax.stateless(damped), noise, ADAM)
+    params, offload = normal(0, [(4, 6)] * 3), {"optimizer": "cpu", "update": "host"}
+    assert_law(every_leaf_loss, params, optimizer, regression_batches(), 2, offload=offload)
+
+
+def test_update_on_the_host_overwrites_no_file_that_is_still_to_be_read(tmp_path):
+    def norms(params):
+        return jax.tree.map(lambda p: jnp.sum(p * p), params)
+
+    # No new weight depends on these reads.
+    watcher = optax.GradientTransformation(norms, lambda updates, _, p: (updates, norms(p)))
+    offload = offloaded("nvme", 3, tmp_path, optimizer="cpu", update="host", slice_mib=2**-14)
+    batches = regression_batches(steps=2)
+    assert_law(MLP, mlp_params(), optax.chain(watcher, ADAM), batches, 1, offload=offload)
+
+
 @pytest.mark.parametrize("ratio", [0.25, 0.5, 0.75])
 def test_ratio_moves_that_share_of_the_bytes(ratio):
     params = normal(0, [(40, 8), (16, 8), (8, 8), (24,), (6, 4)])
@@ -148,6 +170,16 @@ def test_init_edit_evaluate_and_apply(place, tmp_path, monkeypatch):
     assert_close(engine.params(edited), expected)
     assert_close(engine.evaluate(edited, TOKENS[0]).loss, jax.jit(GPT)(expected, TOKENS[0]).value)
     assert_close(engine.apply(edited, GPT.logits, TOKENS[0]), GPT.logits(expected, TOKENS[0]))
+
+
+@pytest.mark.parametrize("place", ["none", "cpu"])
+def test_edit_computes_in_fp32_on_a_frozen_weight_too(place):
+    settings = {"precision": {"dtype": "bf16"}, "offload": offloaded(place, 3)}
+    engine = make_engine(MLP, ADAM, devices=2, frozen=lambda path: path == "out", **settings)
+    state = engine.init(mlp_params())
+    state = engine.edit(state, lambda p: p | {"in": p["in"] + p["out"] * 0.1})
+    out = mlp_params()["out"].astype(jnp.bfloat16).astype(np.float32)
+    assert_close(engine.params(state)["in"], mlp_params()["in"] + out * 0.1)
 
 
 def test_swap_files_are_private_and_go_with_their_state(tmp_path):

@@ -157,7 +157,10 @@ class Program:
         return jax.jit(stored, out_shardings=(self.shardings.weights, self.shardings.master))
 
     def _master_leaves(self, state: State) -> list[jax.Array]:
-        return true_shapes(best_copies(state), best_copies(self.tilings))
+        """In fp32, also where a frozen weight is stored in 16 bits."""
+        leaves = true_shapes(best_copies(state), best_copies(self.tilings))
+        pairs = zip(leaves, jax.tree.leaves(self.shapes), strict=True)
+        return [leaf.astype(like.dtype) for leaf, like in pairs]
 
     def _loader(self, state: State) -> Callable[[int], np.ndarray]:
         """Gives a leaf of the user's tree, on the host."""

@@ -1,6 +1,7 @@
 """The engine's own step, compiled from shapes for devices that exist only as a description."""
 
 import dataclasses
+import importlib.metadata
 import importlib.util
 from typing import Any
 
@@ -76,12 +77,22 @@ def compile_step(
 def _devices(card: Card, count: int) -> list[Any]:
     if not isinstance(count, int) or count < 1:
         raise ConfigError(f"count is {count!r}. Ask for 1 GPU or more.")
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        raise ConfigError(
-            'Compiling for a GPU needs JAX\'s CUDA plugin. Run: pip install ".[gpu-compiler]"'
-        )
+    _require_plugin()
     topology = f"{-(-count // _PER_HOST)}x1x{min(count, _PER_HOST)}"
     described = topologies.get_topology_desc(
         platform="cuda", target_config=card.target_config(), topology=topology
     )
     return described.devices[:count]
+
+
+def _require_plugin() -> None:
+    """pip takes the newest plugin, whatever the version of jax, which then goes without it."""
+    wanted = importlib.metadata.version("jaxlib")
+    names = filter(importlib.util.find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))
+    found = [importlib.metadata.version(name) for name in names]
+    if wanted not in found:
+        has = f", not {found[0]}" if found else ""
+        raise ConfigError(
+            f"Compiling for a GPU needs version {wanted} of JAX's CUDA plugin{has}. "
+            f'Run: pip install ".[gpu-compiler]" jax-cuda12-plugin=={wanted}'
+        )

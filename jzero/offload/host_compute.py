@@ -6,7 +6,15 @@ from typing import Any
 import jax
 from jax.experimental import compute_on
 
+from jzero.graph import Op
+
 _compute_on: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)
+_UNSUPPORTED = {"erf_inv", "logistic"}
+
+
+def supports(op: Op) -> bool:
+    """JAX lowers the others with constants of the device's, and then refuses the mixture."""
+    return op.params["y"] >= 0 if op.name == "integer_pow" else op.name not in _UNSUPPORTED
 
 
 def run(

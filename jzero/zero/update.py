@@ -82,11 +82,8 @@ class Update:
     def write(self, writes: Sequence[Write], earlier: Any) -> list[Shard]:
         """The new shard for each of `writes`. No file changes before `earlier` is computed."""
         values, done = self._values, dict[Value, Shard]()
-        if self._offload.update == "host":
-            by_leaf = group(writes, lambda write: self._flow.leaf(write.over))
-            for together in (own for leaf, own in by_leaf.items() if leaf is not None):
-                done |= self._write_on_host(together)
-        streamed = [write for write in writes if write.over not in done]
+        on_host = self._compute_on_host(writes) if self._offload.update == "host" else {}
+        streamed = [write for write in writes if write.over not in on_host]
         passes = self._passes(streamed, lambda write: write.over, self._target)
         sources = [values.prepare(map(self._root, together)) for together in passes]
         for together, read in zip(passes, sources, strict=True):
@@ -94,6 +91,7 @@ class Update:
             for value in read - {write.over for write in together}:
                 values.load_file(value)
         earlier = earlier, list(values.file_reads)
+        done |= {over: self._replace(over, result, earlier) for over, result in on_host.items()}
         for together, read in zip(passes, sources, strict=True):
             arrays = [shards.after(self._inputs[write.over][0], earlier) for write in together]
             run = self._write_in_turns if self._needs_turns(together) else self._write
@@ -267,19 +265,22 @@ class Update:
             done |= zip(olds, new, strict=True)
         return done
 
-    def _write_on_host(self, writes: Sequence[Write]) -> dict[Value, Shard]:
-        """One parameter's arrays, whole. Slices of host memory would go by way of the device."""
-        tiling = self._flow.tiling(writes[0].over)
-        results = self._values.on_host([write.value for write in writes], tiling)
-        done: dict[Value, Shard] = {}
-        for write, result in zip(writes, results, strict=True):
-            old, target = self._inputs[write.over]
-            if target == tiling and isinstance(old, OnHost):
-                done[write.over] = result
-            else:
-                part = retile(shards.read(result, tiling), tiling, target)
-                done[write.over] = shards.write(shards.after(old, part), target, WHOLE, part)
-        return done
+    def _compute_on_host(self, writes: Sequence[Write]) -> dict[Value, OnHost]:
+        """Each parameter's arrays, whole. Slices of host memory would go by way of the device."""
+        results: dict[Value, OnHost] = {}
+        for leaf, own in group(writes, lambda write: self._flow.leaf(write.over)).items():
+            olds, new = [write.over for write in own], [write.value for write in own]
+            if leaf is not None and self._values.suits_host(new):
+                computed = self._values.on_host(new, self._flow.tiling(olds[0]))
+                results.update(zip(olds, computed, strict=True))
+        return results
+
+    def _replace(self, over: Value, result: OnHost, earlier: Any) -> Shard:
+        old, target = self._inputs[over]
+        if target == result.tiling and isinstance(old, OnHost):
+            return result
+        part = retile(shards.read(result, result.tiling), result.tiling, target)
+        return shards.write(shards.after(old, earlier), target, WHOLE, part)
 
 
 def _reduced(op: Op, array: jax.Array) -> jax.Array:

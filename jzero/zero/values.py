@@ -11,7 +11,7 @@ from jzero.graph import Value
 from jzero.layout import windows
 from jzero.layout.tiling import Tiling
 from jzero.layout.windows import WHOLE, Window
-from jzero.offload import shards
+from jzero.offload import host_compute, shards
 from jzero.offload.shards import OnDisk, OnHost, Shard
 from jzero.zero import collectives
 from jzero.zero.dataflow import Dataflow, Kind
@@ -80,6 +80,10 @@ class Values:
             results.append(self._compute(root, own))
         return results
 
+    def suits_host(self, roots: Sequence[Value]) -> bool:
+        computed = (v for v in self._reached(roots) if self._is_computed(v, roots[0].shape))
+        return all(host_compute.supports(self._sliced[value]) for value in computed)
+
     def on_host(self, roots: Sequence[Value], tiling: Tiling) -> list[OnHost]:
         """Whole shards of `roots`, computed on the host, with zeros for padding."""
         self.prepare(Root(root, tiling) for root in roots)
@@ -110,13 +114,17 @@ class Values:
 
     def _operands(self, roots: Sequence[Value]) -> list[Value]:
         """The values from which element-wise arithmetic leads to `roots`, which have one shape."""
+        return [v for v in self._reached(roots) if not self._is_computed(v, roots[0].shape)]
+
+    def _reached(self, roots: Sequence[Value]) -> list[Value]:
+        """The operands of `roots`, and all values on the way from them."""
         shape, seen, frontier = roots[0].shape, dict[Value, None](), list(roots)
         while frontier:
             value = frontier.pop()
             if value not in seen and self._is_computed(value, shape):
                 frontier += self._sliced[value].inputs
             seen[value] = None
-        return [value for value in seen if not self._is_computed(value, shape)]
+        return list(seen)
 
     def _compute(self, value: Value, known: Parts) -> jax.Array:
         if value not in known:
