@@ -27,7 +27,7 @@ EVERY = 3
 SETTINGS = f"""zero.stage=3 model.layers=2 model.width=32 model.dropout=0.1 batch.size=8
     data.length=16 data.held_out=0 log.sample_tokens=0 checkpoint.every={EVERY} checkpoint.keep=2"""
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["jzero.cli.main", "orbax.checkpoint", "grain", "tensorboardX"])
+PROCESSES.set_forkserver_preload(["jzero.cli.train", "orbax.checkpoint", "grain", "tensorboardX"])
 
 
 def train(workdir, steps):

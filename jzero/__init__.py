@@ -1,31 +1,48 @@
 """ZeRO training in JAX, where layout never changes the answer."""
 
-from jzero import gpu, models
-from jzero.chain.chain import Chain, Segment
-from jzero.chain.loss import Mean
-from jzero.checkpoint.state import restore, save
-from jzero.config.schema import Config
-from jzero.cutting.marks import cut
-from jzero.engine.engine import Engine, initialize
-from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, JzeroWarning
-from jzero.processes.job import join_processes
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Chain",
-    "Config",
-    "ConfigError",
-    "DivergedError",
-    "Engine",
-    "InputError",
-    "JzeroError",
-    "JzeroWarning",
-    "Mean",
-    "Segment",
-    "cut",
-    "gpu",
-    "initialize",
-    "join_processes",
-    "models",
-    "restore",
-    "save",
-]
+if TYPE_CHECKING:
+    from jzero import gpu, models
+    from jzero.chain.chain import Chain, Segment
+    from jzero.chain.loss import Mean
+    from jzero.checkpoint.state import restore, save
+    from jzero.config.schema import Config
+    from jzero.cutting.marks import cut
+    from jzero.engine.engine import Engine, initialize
+    from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, JzeroWarning
+    from jzero.pipeline.picture import pipeline_schedule
+    from jzero.planner.plans import largest_model, plan
+    from jzero.processes.job import join_processes
+    from jzero.training.start import simulate_devices, train
+
+# Each name is imported when it is first used, so that `jzero --help` need not load JAX.
+_PACKAGES = ("gpu", "models")
+_HOMES = {
+    "chain.chain": ("Chain", "Segment"),
+    "chain.loss": ("Mean",),
+    "checkpoint.state": ("restore", "save"),
+    "config.schema": ("Config",),
+    "cutting.marks": ("cut",),
+    "engine.engine": ("Engine", "initialize"),
+    "errors": ("ConfigError", "DivergedError", "InputError", "JzeroError", "JzeroWarning"),
+    "pipeline.picture": ("pipeline_schedule",),
+    "planner.plans": ("largest_model", "plan"),
+    "processes.job": ("join_processes",),
+    "training.start": ("simulate_devices", "train"),
+}
+__all__ = [*_PACKAGES, *(name for names in _HOMES.values() for name in names)]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"jzero.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"jzero.{home}"), name)
+    raise AttributeError(f"module 'jzero' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -88,17 +88,11 @@ class Graph:
 
     def multiply_adds(self) -> int:
         """Of matmuls and convolutions. Any other operation, or loop, counts its output's size."""
-
-        def per_element(op: Op) -> int:
-            if op.name == "dot_general":
-                (contracted, _), _ = op.params["dimension_numbers"]
-                return math.prod(op.inputs[0].shape[axis] for axis in contracted)
-            if op.name == "conv_general_dilated":
-                kernel, features = op.inputs[1], op.params["dimension_numbers"].rhs_spec[0]
-                return kernel.size // kernel.shape[features]
-            return 1
-
-        return sum(per_element(op) * value.size for op in self.ops for value in op.outputs)
+        return sum(
+            _terms(op.name, op.inputs, op.params) * value.size
+            for op in self.ops
+            for value in op.outputs
+        )
 
     def _inline(self, closed: Any, inputs: Sequence[Value]) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -142,6 +136,42 @@ def reads_first_argument(fn: Callable[..., Any], first: Any, *rest: Any) -> bool
     _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     start = len(used) - len(jax.tree.leaves((first, rest)))
     return any(used[start : start + len(jax.tree.leaves(first))])
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    multiply_adds: int  # of matmuls and convolutions
+    results: frozenset[jax.ShapeDtypeStruct]  # of these
+
+
+def weigh(fn: Callable[..., Any], *args: Any) -> Work:
+    """Unlike `Graph`, this looks inside loops. One of unknown length counts as one round."""
+    results = set()
+
+    def count(jaxpr: Any) -> int:
+        total = 0
+        for eqn in jaxpr.eqns:
+            name, inner = eqn.primitive.name, list(map(count, core.jaxprs_in_params(eqn.params)))
+            total += max(inner, default=0) * (eqn.params["length"] if name == "scan" else 1)
+            if name in ("dot_general", "conv_general_dilated"):
+                values = list(map(_value_like, (*eqn.invars, *eqn.outvars)))
+                total += _terms(name, values[:2], eqn.params) * values[2].size
+                results.add(jax.ShapeDtypeStruct(values[2].shape, values[2].dtype))
+        return total
+
+    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+    multiply_adds = count(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+    return Work(multiply_adds, frozenset(results))
+
+
+def _terms(name: str, inputs: Sequence[Value], params: Mapping[str, Any]) -> int:
+    """How many products add up to one element of an operation's result."""
+    if name == "dot_general":
+        (contracted, _), _ = params["dimension_numbers"]
+        return math.prod(inputs[0].shape[axis] for axis in contracted)
+    if name == "conv_general_dilated":
+        return inputs[1].size // inputs[1].shape[params["dimension_numbers"].rhs_spec[0]]
+    return 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
 
 from jzero.checkpoint import series
 from jzero.checkpoint.export import export
@@ -11,19 +10,13 @@ from jzero.errors import ConfigError
 from jzero.text import expanded
 
 
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser(
-        "export",
-        help="write a checkpoint as a Hugging Face model",
-        description="Writes a checkpoint's weights, config and tokenizer for transformers.",
-        allow_abbrev=False,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Writes a checkpoint's weights, config and tokenizer for transformers."
     parser.add_argument("checkpoint", help="a step-N folder, or a work directory for its newest")
     parser.add_argument("folder", help="where the model goes")
     parser.add_argument(
         "--adapter", action="store_true", help="write LoRA weights alone, for peft, not merged"
     )
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace, rest: Sequence[str]) -> int:

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
 
 from jzero.errors import ConfigError
 from jzero.processes.launcher import launch
@@ -10,20 +9,14 @@ from jzero.processes.launcher import launch
 _USAGE = "jzero launch --processes N [--restarts N] -- COMMAND ..."
 
 
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser(
-        "launch",
-        usage=_USAGE,
-        help="run a command as several processes on this machine",
-        description="Runs COMMAND as one job of several processes. When one fails, all end.",
-        allow_abbrev=False,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = _USAGE
+    parser.description = "Runs COMMAND as one job of several processes. When one fails, all end."
     parser.add_argument("--processes", metavar="N", type=int, required=True, help="how many")
     parser.add_argument(
         "--restarts", metavar="N", type=int, default=0, help="run it again after up to N failures"
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: jzero train ...")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace, rest: Sequence[str]) -> int:

@@ -1,24 +1,42 @@
 """The `jzero` command. It turns jzero's errors and warnings into plain messages."""
 
 import argparse
+import importlib
 import io
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jzero.cli import export, launch, train
 from jzero.errors import InputError, JzeroError, JzeroWarning
-from jzero.processes import job
+
+# Each is a module here. Only the chosen one is imported, since JAX takes seconds to load.
+_COMMANDS = {
+    "train": "train a language model on text",
+    "launch": "run a command as several processes on this machine",
+    "plan": "find the layouts in which a model fits some GPUs",
+    "export": "write a checkpoint as a Hugging Face model",
+    "report": "draw some runs on one HTML page",
+    "doctor": "check each feature on the devices at hand",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="jzero", description="ZeRO training in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    train.add_command(commands)
-    launch.add_command(commands)
-    export.add_command(commands)
-    args, overrides = parser.parse_known_args(argv)
+    for name, purpose in _COMMANDS.items():
+        own = commands.add_parser(name, help=purpose, allow_abbrev=False)
+        if name in argv[:1]:
+            command = importlib.import_module(f"jzero.cli.{name}")
+            command.add_arguments(own)
+            own.set_defaults(run=command.run)
+    return _run(*parser.parse_known_args(argv))
+
+
+def _run(args: argparse.Namespace, rest: Sequence[str]) -> int:
+    from jzero.processes import job
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # generated text may not fit the locale
     show_as_usual = warnings.showwarning
@@ -32,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show  # type: ignore[assignment]
-            return args.run(args, overrides)
+            return args.run(args, rest)
     except JzeroError as error:
         message, code = f"error: {error}", 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from jzero.config import deepspeed, documents, gin_file, python_file
@@ -24,6 +25,13 @@ def load(
     overrides: Mapping[str, str] | None = None,
 ) -> Config:
     """Later arguments win over earlier ones. `overrides` maps dotted names to text."""
+    if config_file in shipped() and not expanded(config_file).is_file():
+        path = shipped()[config_file]
+        if path.suffix == ".json" and deepspeed_file:
+            raise ConfigError(f"--config={config_file} is a DeepSpeed config too. Give only one.")
+        config_file = str(path) if path.suffix == ".py" else None
+        gin_files = [str(path), *gin_files] if path.suffix == ".gin" else gin_files
+        deepspeed_file = str(path) if path.suffix == ".json" else deepspeed_file
     changes = {name: _parse_override(name, text) for name, text in (overrides or {}).items()}
     layers = [_read_config(config_file, changes) if config_file else {}]
     if gin_files or gin_params:
@@ -47,6 +55,13 @@ def load(
                 raise
             del settings[error.name]
             warn(f"With {error.because}={settings.get(error.because)}, {error.name} has no effect.")
+
+
+def shipped() -> dict[str, Path]:
+    """The configs that come with jzero, by name. A wheel has them inside the package."""
+    package = Path(__file__).parent.parent
+    folder = next(filter(Path.is_dir, [package / "configs", package.parent / "configs"]))
+    return {path.stem: path for path in sorted(folder.glob("*.*"))}  # tiny.py wins over tiny.gin
 
 
 def as_json(config: Config) -> str:
@@ -80,7 +95,7 @@ def _parse_override(name: str, text: str) -> Any:
 def _read_config(argument: str, changes: Settings) -> Settings:
     path, _ = python_file.split(argument)
     if not expanded(path).is_file():
-        raise ConfigError(f"There is no config file {path}. Try --config=configs/tiny.py.")
+        raise ConfigError(f"There is no config file {path}. {suggest(path, shipped())}")
     if path.endswith(".py"):
         return python_file.read(argument, changes, _code_settings())
     usage = f"--config takes a Python file or a run's resolved config. {_OTHER_FLAGS}"

@@ -62,16 +62,23 @@ def compile_step(
         )
     engine = initialize(model, config=config, devices=_devices(card, count), **arguments)
     compiled = engine.lower(engine.init(shapes), batch).compile()
-    memory, hlo = compiled.memory_analysis(), compiled.as_text() or ""
+    hlo = compiled.as_text() or ""
     # Given no concrete device in the program, JAX compiles for the CPU in silence.
-    if memory is None or "operation_queue_id" not in hlo:
+    if "operation_queue_id" not in hlo:
         raise JzeroError(f"JAX {jax.__version__} did not use its GPU compiler. Upgrade jax.")
+    return CompiledStep(*planned_bytes(compiled), card.memory_bytes, hlo, engine.layout)
+
+
+def planned_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
+    """For each device: on it, and on its host. Zeros where the backend does not say."""
+    if (memory := compiled.memory_analysis()) is None:
+        return 0, 0
 
     def total(side: str) -> int:
         parts = {"argument": 1, "output": 1, "alias": -1, "temp": 1}
         return sum(n * getattr(memory, f"{side}{part}_size_in_bytes") for part, n in parts.items())
 
-    return CompiledStep(total(""), total("host_"), card.memory_bytes, hlo, engine.layout)
+    return total(""), total("host_")
 
 
 def _devices(card: Card, count: int) -> list[Any]:

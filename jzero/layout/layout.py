@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jzero.config.schema import Config
+from jzero.display import charts, tables
 from jzero.errors import ConfigError, InputError, suggest, warn
 from jzero.layout.mesh import PIPE, SHARD, TENSOR
 from jzero.layout.tiling import Memory, Tiling
@@ -103,20 +104,31 @@ class Layout:
             for kind, group in arrays.items()
         }
 
+    @property
+    def title(self) -> str:
+        count = sum(math.prod(t.parameter.shape) for t in self.tensors)
+        mesh = " x ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
+        return f"ZeRO stage {self.stage}, {count:,} parameters, mesh {mesh}"
+
     def __repr__(self) -> str:
+        return tables.as_text(self.title, self._rows(), self._notes())
+
+    def _repr_html_(self) -> str:
+        bars = [(memory.value, self.bytes_per_device(memory)) for memory in Memory]
+        picture = charts.memory("For each device", [bar for bar in bars if any(bar[1].values())])
+        return tables.as_html(self.title, self._rows(), self._notes()) + picture
+
+    def _rows(self) -> list[list[str]]:
         rows = [["tensor", "shape", "type", "parameter", "gradient", "optimizer"]]
         for t in self.tensors:
             trained = map(_describe, (t.gradient, t.optimizer)) if t.trainable else ("-", "-")
             shape = "x".join(map(str, t.parameter.shape)) or "scalar"
             rows.append([t.path, shape, t.dtype.name, _describe(t.parameter), *trained])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        count = sum(math.prod(t.parameter.shape) for t in self.tensors)
-        mesh = " x ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
-        title = f"ZeRO stage {self.stage}, {count:,} parameters, mesh {mesh}"
+        return rows
+
+    def _notes(self) -> list[str]:
         stages = [f"Pipeline stage {index}: {runs}" for index, runs in enumerate(self.stages)]
-        segments = [f"Segment: {segment}" for segment in self.segments]
-        return "\n".join([title, *table, *segments, *stages, *self._memory_lines()])
+        return [*(f"Segment: {name}" for name in self.segments), *stages, *self._memory_lines()]
 
     def _memory_lines(self) -> Iterator[str]:
         for memory in Memory:

@@ -28,6 +28,17 @@ _REDUNDANT = (".attn.bias", ".attention.bias", ".masked_bias", ".rotary_emb.inv_
 _HEADS = ("lm_head.weight", "embed_out.weight")
 
 
+def architecture(source: hub.Source) -> Decoder:
+    """The model of a config.json, or of the folder or hub name that has one."""
+    path = expanded(source) if expanded(source).is_file() else hub.require(source, "config.json")
+    try:
+        model = hf_formats.read_config(hub.read_json(path))
+        model.param_shapes()
+    except (KeyError, TypeError, AttributeError) as cause:
+        raise InputError(f"{path} has a missing or mistyped value: {cause}") from cause
+    return model
+
+
 def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decoder, PyTree]:
     """The model and its weights, from a folder or a hub name.
 
@@ -39,12 +50,7 @@ def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decode
             f"{source} is a PEFT adapter, not a whole model. Export it merged, without --adapter, "
             "or call merge_and_unload in peft."
         )
-    config_path = hub.require(source, "config.json")
-    try:
-        model = hf_formats.read_config(hub.read_json(config_path))
-        shapes = model.param_shapes()
-    except (KeyError, TypeError, AttributeError) as cause:
-        raise InputError(f"{config_path} has a missing or mistyped value: {cause}") from cause
+    model = architecture(hub.require(source, "config.json"))
     _, form = hf_formats.format_of(model)
     with _open_tensors(source) as unread:
 
@@ -62,7 +68,7 @@ def from_pretrained(source: hub.Source, dtype: Any = np.float32) -> tuple[Decode
                 )
             target[...] = form.rearrange(model, path, tensor, True)
 
-        params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, dtype), shapes)
+        params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, dtype), model.param_shapes())
         for path, name, target in _tensors(form, params):
             fill(target, path, name)
     if unused := [name for name in unread if not name.endswith(_REDUNDANT + _HEADS)]:

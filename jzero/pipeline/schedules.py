@@ -7,7 +7,7 @@ sends is used in the very next tick, so nothing queues between stages.
 
 import dataclasses
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -111,6 +111,15 @@ class Table:
     @property
     def idle_share(self) -> float:
         return 1 - int(self._loads().sum()) / (self.stages * self.duration)
+
+    def spans(self) -> Iterator[tuple[Work, int, int]]:
+        """Each piece of work, with its start and its length in the units of `duration`."""
+        lengths = self._loads().max(axis=1)
+        free = np.repeat((lengths.cumsum() - lengths)[:, None], self.stages, axis=1)
+        for work in self.work:
+            place, length = (work.tick, work.chunk % self.stages), self._cost(work.kind)
+            yield work, int(free[place]), length
+            free[place] += length
 
     def draw(self) -> str:
         """A line for each stage, to scale: F, B or W and the micro-batch. Later chunks are f, b."""

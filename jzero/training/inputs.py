@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jzero import models
 from jzero.config import batch as batch_rules
@@ -14,11 +15,12 @@ from jzero.config.code import Code
 from jzero.config.schema import Config
 from jzero.data import tokenizer as tokenizers
 from jzero.engine.engine import Engine, initialize
-from jzero.errors import ConfigError, JzeroError, warn
+from jzero.errors import ConfigError, InputError, JzeroError, warn
 from jzero.layout.layout import DTYPES
 from jzero.layout.mesh import data_devices, make_mesh
 from jzero.models import hub
 from jzero.models.decoder import Decoder
+from jzero.models.huggingface import architecture
 from jzero.paths import PyTree, is_function
 from jzero.training.feed import Feed
 
@@ -29,10 +31,14 @@ _TOTAL_STEPS = "scheduler.params.total_num_steps"
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     engine: Engine
-    model: Decoder | None  # None for the user's own loss function or chain
+    trained: Any  # a built-in model, a chain or a loss function
     tokenizer: tokenizers.Tokenizer
     feed: Feed
     flops_per_token: int
+
+    @property
+    def model(self) -> Decoder | None:
+        return self.trained if isinstance(self.trained, Decoder) else None
 
 
 def load(config: Config) -> tuple[Inputs, PyTree | Callable[[jax.Array], PyTree]]:
@@ -51,7 +57,7 @@ def load(config: Config) -> tuple[Inputs, PyTree | Callable[[jax.Array], PyTree]
     tokenizer = tokenizers.load(data.tokenizer or config.model.pretrained or "bytes", hub.find)
     size = batch_rules.resolve(config.batch, data_devices(make_mesh(None, config))).size
     assert size is not None
-    model, params = _model(config, tokenizer)
+    model, params = _model(config, tokenizer, reads_weights=True)
     decoder = model if isinstance(model, Decoder) else None
     if decoder and data.length > decoder.max_length:
         raise ConfigError(
@@ -66,7 +72,32 @@ def load(config: Config) -> tuple[Inputs, PyTree | Callable[[jax.Array], PyTree]
         feed.require_vocabulary(decoder.vocab_size)
     engine = initialize(model, config=dataclasses.replace(config, steps=feed.steps))
     flops = decoder.flops_per_token(data.length) if decoder else 6 * _count(params)
-    return Inputs(engine, decoder, tokenizer, feed, flops), params
+    return Inputs(engine, model, tokenizer, feed, flops), params
+
+
+def outline(config: Config, keeps_length: bool) -> tuple[Any, PyTree, PyTree, Config]:
+    """For a plan: the model, its parameters and a row, without reading weights or text.
+
+    Unless `keeps_length`, the config returned has the model's own length, up to 2048.
+    """
+    for call in config.setup:
+        call.load()
+    try:
+        tokenizer = tokenizers.load(config.data.tokenizer or "bytes", hub.find)
+    except InputError as error:
+        warn(f"{error} The plan takes the model's vocabulary as it is.")
+        tokenizer = tokenizers.load("bytes", hub.find)
+    model, params = _model(config, tokenizer, reads_weights=False)
+    if config.lora.rank:
+        lora, maker = config.lora, params if is_function(params) else model.init
+        model, params = models.with_lora(model, maker, lora.rank, lora.alpha, lora.targets)
+    if isinstance(model, Decoder) and not keeps_length:
+        data = dataclasses.replace(config.data, length=min(model.max_length, 2048))
+        config = dataclasses.replace(config, data=data)
+    if config.data.source and not isinstance(model, Decoder):  # its rows may be of any kind
+        with Feed(dataclasses.replace(config, steps=1), tokenizer, 1).batches(0) as batches:
+            return model, params, next(batches), config
+    return model, params, {"input_ids": np.zeros((1, config.data.length), np.int32)}, config
 
 
 def write_config(workdir: Path, config: Config) -> Path:
@@ -83,11 +114,16 @@ def write_config(workdir: Path, config: Config) -> Path:
         ) from cause
 
 
-def _model(config: Config, tokenizer: tokenizers.Tokenizer) -> tuple[Any, PyTree]:
+def _model(
+    config: Config, tokenizer: tokenizers.Tokenizer, reads_weights: bool
+) -> tuple[Any, PyTree]:
     settings, precision, vocab_size = config.model, config.precision, tokenizer.vocab_size
     if settings.factory:
         return _own_model(settings.factory, config, vocab_size)
-    if settings.pretrained:
+    if settings.pretrained and not reads_weights:
+        model = architecture(settings.pretrained)
+        params: Any = model.init
+    elif settings.pretrained:
         # A frozen base is kept in the compute type, so the host need not hold it any wider.
         is_narrow = config.lora.rank and precision.dtype != "fp32" and not precision.keep_fp32
         dtype = DTYPES[precision.dtype if is_narrow else "fp32"]

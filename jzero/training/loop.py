@@ -18,19 +18,18 @@ from jzero.config.schema import Config
 from jzero.engine.batches import from_own_rows, own_rows
 from jzero.engine.engine import Engine, Metrics
 from jzero.engine.state import State, to_host
-from jzero.layout.layout import format_bytes
 from jzero.layout.mesh import DATA
 from jzero.models import tokens
 from jzero.models.tokens import Batch
-from jzero.optim.phases import phases_of
 from jzero.processes import job
-from jzero.training import guards, inputs, logs, resume
+from jzero.training import guards, inputs, logs, resume, summary
+from jzero.training.profile import Profile
 from jzero.training.saver import Saver
 
 _PROMPT_TOKENS = 16
 
 
-def train(config: Config, workdir: Path) -> bool:
+def train(config: Config, workdir: Path, profiled: range = range(0)) -> bool:
     """Trains, or goes on from a checkpoint. False means that a signal stopped it, after a save."""
     given, params = inputs.load(config)
     engine, feed, folder = given.engine, given.feed, workdir / series.IN_WORKDIR
@@ -38,18 +37,20 @@ def train(config: Config, workdir: Path) -> bool:
 
     with contextlib.ExitStack() as held:
         job.first("the lock", lambda: held.enter_context(guards.locked(workdir)))
+        with feed.batches(0) as batches:
+            costs = summary.checked_costs(engine, given.trained, params, next(batches))
         state, rows = resume.first_state(folder, engine, params, feed.checksum)
         del params  # the host's copy
         done = int(state.step)
         if done >= feed.steps:
             print(f"This run is finished, at step {done}. To train on, raise --config.steps.")
             return True
+        profile = held.enter_context(Profile(workdir, profiled, range(done + 1, feed.steps + 1)))
         if job.is_first():
             inputs.write_config(workdir, config)
+            summary.write(workdir, engine, costs)
         print(feed.describe())
-        print(engine.layout, flush=True)
-        with feed.batches(0) as batches:
-            _print_costs(engine, state, next(batches))
+        print(engine.layout, *costs.lines, sep="\n", flush=True)
         rows = done * feed.size if rows is None else rows
         split = NamedSharding(engine.layout.mesh, PartitionSpec(DATA))
         stop = held.enter_context(guards.StopSignals())
@@ -58,7 +59,7 @@ def train(config: Config, workdir: Path) -> bool:
         saver = held.enter_context(Saver(folder, config.checkpoint))
         own = held.enter_context(feed.batches(rows, own_rows(split, feed.size)))
         batches = (from_own_rows(batch, split, feed.size) for batch in own)
-        state = _Run(engine, given, feed.size, rows, log, saver, stop).run(state, batches)
+        state = _Run(engine, given, feed.size, rows, log, saver, stop, profile).run(state, batches)
     if (done := int(state.step)) < feed.steps:
         print(f"Stopped, and saved step {done} in {folder}. The same command resumes.")
         return False
@@ -77,6 +78,7 @@ class _Run:
     log: logs.Logs | None  # in process 0
     saver: Saver
     stop: guards.StopSignals
+    profile: Profile
 
     def __post_init__(self) -> None:
         length = self.engine.config.data.length
@@ -90,6 +92,7 @@ class _Run:
         waiting: list[tuple[int, Metrics]] = []
         try:
             for step in range(int(state.step) + 1, steps + 1):
+                self.profile.before(step, state)
                 state, metrics = self.engine.step(state, next(batches))
                 self.rows += self.size
                 waiting.append((step, metrics))
@@ -140,25 +143,6 @@ class _Run:
         losses = [float(self.engine.evaluate(state, batch).loss) for batch in batches]
         counts = [int((tokens.targets_of(batch) != tokens.IGNORED).sum()) for batch in batches]
         return {"eval_loss": float(np.average(losses, weights=counts))} if batches else {}
-
-
-def _print_costs(engine: Engine, state: State, batch: Batch) -> None:
-    """For every phase, so that a program which cannot work fails now and not at the switch."""
-    names = [phase.value for phase in phases_of(engine.config.optimizer)]
-    for name in names:
-        if len(names) > 1:
-            print(f"In the {name} phase:")
-        print(f"Each device sends in a step: {engine.traffic(state, batch, name)}")
-        _print_compiled_memory(engine.lower(state, batch, name))
-
-
-def _print_compiled_memory(lowered: jax.stages.Lowered) -> None:
-    if (memory := lowered.compile().memory_analysis()) is not None:
-        kept = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        total = kept - memory.alias_size_in_bytes + memory.temp_size_in_bytes
-        print(
-            f"With activations, the compiler reports {format_bytes(total)} per device", flush=True
-        )
 
 
 def _print_sample(engine: Engine, state: State, given: inputs.Inputs) -> None:

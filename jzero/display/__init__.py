@@ -1,0 +1,1 @@
+"""Tables and pictures, for terminals, notebooks and reports. All text stays text."""

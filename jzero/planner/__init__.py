@@ -1,0 +1,1 @@
+"""What fits on a machine, and which layout is likely to be fastest. It allocates nothing."""

@@ -1,0 +1,215 @@
+"""Memory, traffic and time of one layout, by arithmetic on a model's anatomy."""
+
+import collections
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from jzero.config.schema import Config, Offload
+from jzero.layout.layout import Tensor
+from jzero.layout.mesh import AXES, PIPE, REPLICA, SHARD, TENSOR
+from jzero.pipeline.exchange import Exchange
+from jzero.pipeline.partition import partition
+from jzero.pipeline.schedules import make_table
+from jzero.planner.anatomy import Anatomy, Needs
+from jzero.planner.machine import GB, Machine
+
+PEAK_SHARE = 0.55  # of the GPU's peak that large matmuls reach
+HALF_SPEED_TOKENS = 256  # a micro-batch of this many tokens runs at half that rate
+FP32_SLOWDOWN = 2  # with TF32
+DISK_SPEED = 3 * GB  # for each host
+
+
+class Run(NamedTuple):
+    """The settings that leave the tilings as they are, and so are cheap to vary."""
+
+    micro: int
+    accumulation: int
+    recompute: str
+    offload: Offload
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """For one GPU and one step. Sizes are in bytes."""
+
+    device: dict[str, float]  # by kind
+    host: float  # for all GPUs of a host
+    disk: float  # likewise
+    links: dict[str, float]
+    idle_share: float
+    seconds: float
+
+    @property
+    def device_total(self) -> float:
+        return sum(self.device.values())
+
+
+class Placement:
+    """A model under one ZeRO stage, mesh and schedule."""
+
+    def __init__(self, anatomy: Anatomy, machine: Machine, config: Config) -> None:
+        self._anatomy, self._machine, self.config = anatomy, machine, config
+        stages, tensor = config.pipeline.stages, config.mesh.tensor
+        self.data_devices = data = machine.gpus // (stages * tensor)
+        shard = config.mesh.shard or data
+        self._sizes = dict(zip(AXES, (stages, data // shard, shard, tensor), strict=True))
+        self._partition = partition(anatomy.links, config.pipeline)
+        layout = anatomy.layout(config, tuple(self._sizes.values()), self._partition)
+        exchange = Exchange(layout.tensors, self._partition)
+        own = [t for leaf, t in enumerate(exchange.tensors) if exchange.home(leaf) == leaf]
+        fetched = [
+            exchange.tensors[leaf]
+            for leaf, t in enumerate(layout.tensors)
+            if PIPE in t.parameter.over and exchange.home(leaf) == leaf
+        ]
+        at_rest = layout.bytes_per_device()
+        trained = sum(t.optimizer.elements_per_device for t in layout.tensors if t.trainable)
+        self._state = {
+            "parameters": at_rest["parameters"],
+            "gradients": sum(_gradient_bytes(t) for t in own),
+            "optimizer": at_rest["master weights"] + trained * anatomy.optimizer_bytes,
+        }
+        self._fetched = sum(t.parameter.elements_per_device * t.dtype.itemsize for t in fetched)
+        # What a stage would hold without ZeRO.
+        self._weights = sum(_unsharded(t) * t.dtype.itemsize for t in own)
+        self._reduced = sum(_unsharded(t) * t.reduce_dtype.itemsize for t in own if t.trainable)
+        self._layers = [
+            [(exchange.tensors[leaf], leaf in link.stacked) for leaf in link.leaves]
+            for link in anatomy.links
+        ]
+        self._layer_bytes = functools.cache(self._find_layer_bytes)
+
+    def estimate(self, run: Run, tokens_per_row: int | None) -> Estimate:
+        machine, pipeline, tensor = self._machine, self.config.pipeline, self._sizes[TENSOR]
+        needs = self._anatomy.needs(run.recompute, run.micro)
+        slots, idle = _schedule(
+            pipeline.schedule, pipeline.stages, pipeline.all_chunks, run.accumulation
+        )
+        is_split = pipeline.stages > 1 and pipeline.schedule == "zero_bubble"
+        kept = [n.kept(tensor) + is_split * n.handed / tensor for n in needs[:-1]]
+        shares = zip(self._partition.shares, [*kept, needs[-1].carry], strict=True)
+        stash = sum(max(share.counts) * size for share, size in shares)
+        memory = {**self._state, "activations": slots * stash}
+        memory["parameters"] += self._fetched
+
+        places = {
+            "parameters": run.offload.params,
+            "gradients": run.offload.gradients,
+            "optimizer": run.offload.optimizer,
+            "activations": run.offload.activations,
+        }
+        moved = {kind: size * (places[kind] != "none") for kind, size in memory.items()}
+        moved["optimizer"] *= run.offload.ratio
+        device = {kind: size - moved[kind] for kind, size in memory.items()}
+        device["working"] = self._working(run, needs)
+        disk = sum(size for kind, size in moved.items() if places[kind] == "nvme")
+        host = sum(moved.values()) - disk + bool(disk) * run.offload.buffer_mib * 2**20
+
+        passes = run.accumulation
+        trips = {
+            "parameters": 2 * passes + 1,
+            "gradients": 2 * passes + 3,
+            "optimizer": 2,
+            "activations": 2 * passes * pipeline.all_chunks / pipeline.stages / slots,
+        }
+        links = self._between_gpus(run, needs)
+        links["to the host"] = sum(moved[kind] * trips[kind] for kind in moved)
+        links["to the disk"] = sum(moved[k] * trips[k] for k in moved if places[k] == "nvme")
+        speeds = machine.inside, machine.between, machine.to_host, DISK_SPEED / machine.per_host
+        waits = sum(size / speed for size, speed in zip(links.values(), speeds, strict=True))
+
+        tokens = run.micro * (tokens_per_row or HALF_SPEED_TOKENS)
+        rate = machine.flops * PEAK_SHARE * tokens / (tokens + HALF_SPEED_TOKENS)
+        rate /= FP32_SLOWDOWN if self.config.precision.dtype == "fp32" else 1
+        work = 2 * passes * self._busiest([n.multiply_adds for n in needs]) / tensor
+        seconds = (work / rate + waits) / (1 - idle)
+        per_host = machine.per_host
+        return Estimate(device, host * per_host, disk * per_host, links, idle, seconds)
+
+    def _busiest(self, per_layer: list[float]) -> float:
+        """The largest sum over the layers of one stage."""
+        stages = self._partition.stages
+        pairs = list(zip(self._partition.shares, per_layer, strict=True))
+        return max(sum(sum(s.counts[i::stages]) * x for s, x in pairs) for i in range(stages))
+
+    def _find_layer_bytes(self, weights_are_away: bool, sums_are_away: bool) -> list[float]:
+        """For each segment: one layer's weights if they are brought in, and their gradient."""
+
+        def size(tensor: Tensor, is_stacked: bool) -> float:
+            is_brought = bool(tensor.parameter.over) or weights_are_away or is_stacked
+            whole = (is_brought + tensor.trainable) * _unsharded(tensor) * tensor.dtype.itemsize
+            layers = tensor.parameter.layers if is_stacked else None
+            return (whole + sums_are_away * _gradient_bytes(tensor)) / (layers or 1)
+
+        return [sum(size(*each) for each in tensors) for tensors in self._layers]
+
+    def _working(self, run: Run, needs: list[Needs]) -> float:
+        """What the hungriest segment holds in its backward pass. The factors are rules of thumb."""
+        tensor, offload = self._sizes[TENSOR], run.offload
+        layers = self._layer_bytes(offload.params != "none", offload.gradients != "none")
+        triples = zip(layers, needs, self._anatomy.needs("none", run.micro), strict=True)
+        hungriest = max(
+            weights + unsaved.kept(tensor) + 2 * own.largest / tensor + 4 * own.carry
+            for weights, own, unsaved in triples
+        )
+        # The update's first slices are fetched early.
+        slices = min(4 * offload.slice_mib * 2**20, max(layers))
+        return hungriest + slices * (offload.optimizer != "none")
+
+    def _between_gpus(self, run: Run, needs: list[Needs]) -> dict[str, float]:
+        sizes, stage, passes = self._sizes, self.config.zero.stage, run.accumulation
+        gathers, scatters = [(1, 1), (1, 1), (1, passes), (2 * passes, passes)][stage]
+        weights = self._weights if stage == 3 else self._reduced
+        chunks = self.config.pipeline.all_chunks // sizes[PIPE]
+        # As in Megatron: two all-reduces of the carry in each pass over a layer.
+        reductions = 4 if run.recompute == "none" else 6
+        carries = [
+            n.carry * bool(k.layers) for n, k in zip(needs, self._anatomy.links, strict=True)
+        ]
+        sent = {
+            SHARD: gathers * weights + scatters * self._reduced,
+            REPLICA: 2 * self._reduced / (sizes[SHARD] if stage else 1),
+            TENSOR: 2 * reductions * passes * self._busiest(carries),
+            PIPE: 2 * passes * chunks * max(n.carry for n in needs) + 3 * self._fetched,
+        }
+        links = collections.Counter[str]({"inside a host": 0, "between hosts": 0})
+        stride = 1
+        for axis in reversed(AXES):
+            size, beside = sizes[axis], max(self._machine.per_host // stride, 1)
+            total = sent[axis] * (size - 1) / size
+            # The GPUs of a ring that share a host share its way out.
+            leaving = total / beside if size > beside else 0
+            links.update({"inside a host": total - leaving, "between hosts": leaving})
+            stride *= size
+        return dict(links)
+
+
+def _unsharded(tensor: Tensor) -> int:
+    return tensor.parameter.elements_per_device * tensor.parameter.shards
+
+
+def _gradient_bytes(tensor: Tensor) -> int:
+    return tensor.trainable * tensor.gradient.elements_per_device * tensor.grad_dtype.itemsize
+
+
+@functools.cache
+def _schedule(name: str, stages: int, chunks: int, micro_batches: int) -> tuple[int, float]:
+    """Its slots and idle share. Once the pipeline is full, more micro-batches add no idle time."""
+    few = min(micro_batches, 2 * stages + micro_batches % stages)
+    table = _table(name if stages > 1 else "1f1b", stages, chunks, few)
+    slots = micro_batches if name == "gpipe" and stages > 1 else table[0]
+    return slots, table[1] / (table[1] + 3 * chunks // stages * micro_batches)
+
+
+@functools.cache
+def _table(name: str, stages: int, chunks: int, micro_batches: int) -> tuple[int, float]:
+    table = make_table(name, stages, chunks, micro_batches)
+    return table.slots, table.duration * table.idle_share
+
+
+def of(anatomy: Anatomy, machine: Machine, config: Config) -> Estimate:
+    """Of one given layout, with no regard to the length of a row."""
+    placement = Placement(anatomy, machine, config)
+    micro, passes = config.batch.micro or 1, config.batch.accumulation or 1
+    return placement.estimate(Run(micro, passes, config.recompute, config.offload), None)

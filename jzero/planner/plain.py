@@ -1,0 +1,39 @@
+"""A plain loss function, as the chain that the engine will cut it into."""
+
+from typing import Any
+
+import jax
+
+from jzero.chain.chain import Chain, LossFunction
+from jzero.cutting.cutter import Cutter, Source
+from jzero.engine.cuts import SMALLEST_SEGMENT
+from jzero.layout.layout import Layout, TensorRule
+from jzero.paths import PyTree
+
+_SEGMENTS = 32  # the engine's choice on up to 8 devices. On more it cuts finer, and needs less.
+
+
+def as_cut(
+    model: LossFunction, whole: Layout, row: PyTree, rule: TensorRule | None
+) -> tuple[Chain, list[Any], list[bool], TensorRule | None]:
+    """Also gives its list of parameters, which of them are frozen, and their tensor rule."""
+    tensors = whole.tensors
+    shapes = [jax.ShapeDtypeStruct(t.parameter.shape, t.dtype) for t in tensors]
+    arguments = whole.tree.unflatten(shapes), row, jax.eval_shape(lambda: jax.random.key(0))
+    trained = [tensor.trainable for tensor in tensors]
+    cutter = Cutter(model.fn, arguments, trained, list(zip(shapes, trained, strict=True)))
+    cut = cutter.cut(max(sum(x.size for x in shapes) / _SEGMENTS, SMALLEST_SEGMENT))
+
+    def shape_of(source: Source) -> jax.ShapeDtypeStruct:
+        leaf, row = source.parts[0]
+        layer = shapes[leaf].shape[row is not None :]
+        dtype = "float32" if trained[leaf] else shapes[leaf].dtype
+        return jax.ShapeDtypeStruct((len(source.parts),) * source.stacked + layer, dtype)
+
+    def new_rule(path: str) -> Any:
+        leaf, row = cut.sources[int(path)].parts[0]
+        spec = rule and rule(tensors[leaf].path)
+        return spec and jax.sharding.PartitionSpec(*spec[row is not None :])
+
+    frozen = [not trained[source.parts[0].leaf] for source in cut.sources]
+    return cut.chain, list(map(shape_of, cut.sources)), frozen, rule and new_rule

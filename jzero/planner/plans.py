@@ -1,0 +1,197 @@
+"""`jzero.plan` and `jzero.largest_model`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jzero import models
+from jzero.chain.chain import as_chain
+from jzero.config.schema import Compress, Config
+from jzero.engine import batches
+from jzero.engine.state import shapes_of
+from jzero.errors import ConfigError, InputError, suggest
+from jzero.gpu import compile_step
+from jzero.layout.layout import Frozen, TensorRule
+from jzero.models.decoder import Decoder
+from jzero.models.huggingface import architecture
+from jzero.models.lora import frozen_under_lora
+from jzero.models.sizes import SIZES
+from jzero.paths import PyTree, is_function
+from jzero.planner.anatomy import Anatomy
+from jzero.planner.machine import Machine, describe
+from jzero.planner.results import Choice, Plan
+from jzero.planner.search import Option, Search
+from jzero.text import expanded
+
+_SHOWN, _VERIFIED = 5, 3
+_HEAD_SIZE = 128
+
+
+def plan(
+    model: Any,
+    params: Any = None,
+    batch: PyTree = None,
+    config: Config | None = None,
+    *,
+    length: int | None = None,
+    rows: int | None = None,
+    nvme_path: str | None = None,
+    verify: bool = False,
+    frozen: Frozen = None,
+    tensor_rule: TensorRule | None = None,
+    **machine: Any,
+) -> Plan:
+    """Ranks the layouts in which a model fits a machine. Print the result.
+
+    Args:
+        model: the name of a size, a Hugging Face model, or what `initialize` takes.
+        params, batch: for your own model, its weights and one global batch. Shapes suffice.
+        config: gives the precision and the optimizer. Default: AdamW in 16 bits.
+        length: for a built-in model, the tokens in a row. Default: up to 2048.
+        rows: in a global batch. Default: as in `batch` or `config`, or up to 8 for each GPU.
+        nvme_path: lets the search offload to this folder.
+        verify: compiles the first choices for the GPU. This needs the gpu-compiler extra.
+        machine: `gpu`, `gpus`, `hosts`, `gpu_gib`, `host_gib`, `tflops`, and the speeds of one
+            GPU's links: `link_gb_per_s`, `network_gb_per_s` and `host_gb_per_s`.
+    """
+    described = describe(**machine)
+    config = _base(config, described)
+    if isinstance(model, str):
+        require_known(model)
+        model = models.named(model) if model in SIZES else architecture(model)
+    if batch is None:
+        batch = _tokens(model, length)
+    elif length is not None:
+        raise InputError("`length` has no effect when a batch is given. Leave one of them out.")
+    else:
+        batch, given_rows = batches.checked(batch)
+        rows = given_rows if rows is None else rows
+    rows = _rows(rows, config, described)
+    params = model.param_shapes() if params is None and isinstance(model, Decoder) else params
+    if params is None:
+        raise InputError("To plan your own model, pass its params and a batch. Shapes suffice.")
+    shapes = shapes_of(jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params)
+    frozen = frozen_under_lora(model, config.lora, frozen)
+    (chain := as_chain(model)).check_batch(batch)
+    anatomy = Anatomy(chain, shapes, batch, config, frozen, tensor_rule)
+    ids = batch.get("input_ids") if isinstance(batch, dict) else None
+    tokens = None if ids is None else ids.shape[1]
+    nvme_path = nvme_path or config.offload.nvme_path
+    options = Search(anatomy, described, rows, tokens, nvme_path).ranked()[:_SHOWN]
+    choices = [_choice(option, rows, tokens) for option in options]
+    for i, choice in enumerate(choices[:_VERIFIED] if verify else ()):
+        given = _for_the_compiler(choice.config, batch)
+        given |= {"frozen": frozen, "tensor_rule": tensor_rule}
+        step = compile_step(model, shapes, gpu=described.gpu, count=described.gpus, **given)
+        choices[i] = dataclasses.replace(choice, compiled_bytes=step.device_bytes)
+    return Plan(described, anatomy.parameters, rows, tokens, tuple(choices))
+
+
+def largest_model(
+    config: Config | None = None,
+    *,
+    length: int | None = None,
+    offload: bool = True,
+    nvme_path: str | None = None,
+    **machine: Any,
+) -> Decoder | None:
+    """The largest model of Llama's proportions that fits, if any. The arguments are `plan`'s."""
+    described = describe(**machine)
+    config = _base(config, described)
+
+    def fits(size: int) -> bool:
+        model = _llama(size, length)
+        anatomy = Anatomy(model, model.param_shapes(), batch := _tokens(model, length), config)
+        rows, tokens = described.gpus, batch["input_ids"].shape[1]
+        search = Search(anatomy, described, rows, tokens, nvme_path, offload, ["full"], [1])
+        return any(option.load <= 1 for option in search.options())
+
+    low, high = 0, 256
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return _llama(low, length) if low else None
+
+
+def require_known(name: str) -> None:
+    """A misspelt size should not be looked for on the hub, whose names have an owner."""
+    if name not in SIZES and "/" not in name and not expanded(name).exists():
+        raise ConfigError(
+            f"There is no size or file named {name!r}. {suggest(name, SIZES)} "
+            "A Hugging Face name has the form owner/model."
+        )
+
+
+@functools.cache
+def _llama(size: int, length: int | None) -> Decoder:
+    """Size 32 is Llama-2 7B. The heads stay a multiple of 8 where they can, for `mesh.tensor`."""
+    heads = size if size < 8 else round(size / 8) * 8
+    width = heads * _HEAD_SIZE
+    # The layers make up for the rounding, so that the parameters grow smoothly.
+    layers, hidden = round(size**3 / heads**2), -(-width * 8 // 3 // 256) * 256
+    return models.Llama(
+        vocab_size=32000,
+        max_length=length or 2048,
+        width=width,
+        layers=layers,
+        heads=heads,
+        hidden=hidden,
+    )
+
+
+def _base(config: Config | None, machine: Machine) -> Config:
+    if config is None:
+        return Config.from_dict({"precision": {"dtype": machine.dtype}})
+    if config.compress != Compress() or config.optimizer.is_one_bit:
+        raise ConfigError(
+            "The planner does not know the buffers and the traffic of compression. Plan with a "
+            "dense optimizer and no compress settings, and check with jzero.gpu.compile_step."
+        )
+    return config
+
+
+def _tokens(model: Any, length: int | None) -> dict[str, Any]:
+    if not isinstance(model, Decoder):
+        raise InputError("To plan your own model, pass its params and a batch. Shapes suffice.")
+    length = min(model.max_length, 2048) if length is None else length
+    if not isinstance(length, int) or not 1 <= length <= model.max_length:
+        raise ConfigError(f"length is {length!r}. The model takes 1 to {model.max_length} tokens.")
+    return {"input_ids": jax.ShapeDtypeStruct((1, length), np.int32)}
+
+
+def _rows(rows: int | None, config: Config, machine: Machine) -> int:
+    if rows is None:
+        return config.batch.size or machine.usual_rows
+    if not isinstance(rows, int) or rows < 1:
+        raise ConfigError(f"The batch has {rows!r} rows. Give 1 or more.")
+    return rows
+
+
+def _choice(option: Option, rows: int, tokens: int | None) -> Choice:
+    estimate = option.estimate
+    return Choice(
+        config=option.config,
+        fits=option.load <= 1,
+        device_bytes={kind: round(size) for kind, size in estimate.device.items()},
+        host_bytes=round(estimate.host),
+        disk_bytes=round(estimate.disk),
+        link_bytes={link: round(size) for link, size in estimate.links.items()},
+        idle_share=estimate.idle_share,
+        tokens_per_s=rows * (tokens or 1) / estimate.seconds,
+    )
+
+
+def _for_the_compiler(config: Config, batch: PyTree) -> dict[str, Any]:
+    if config.offload.nvme_path:  # the same slices pass through the device
+        kinds = [
+            kind for kind in ("optimizer", "params") if getattr(config.offload, kind) == "nvme"
+        ]
+        places: Any = dict.fromkeys(kinds, "cpu")
+        offload = dataclasses.replace(config.offload, nvme_path=None, **places)
+        config = dataclasses.replace(config, offload=offload)
+    rows = config.batch.size
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), batch)
+    return {"config": dataclasses.replace(config, steps=config.steps or 1000), "batch": batch}

@@ -1,0 +1,29 @@
+"""A JAX trace of some steps of a run."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jzero.errors import ConfigError
+
+
+class Profile(contextlib.ExitStack):
+    def __init__(self, workdir: Path, profiled: range, steps: range) -> None:
+        super().__init__()
+        if profiled and profiled.start not in steps:
+            raise ConfigError(
+                f"--profile starts at step {profiled.start}, but this run takes the steps "
+                f"{steps.start} to {steps.stop - 1}. Choose among those."
+            )
+        self._folder, self._profiled = workdir / "profile", profiled
+
+    def before(self, step: int, state: Any) -> None:
+        """Waits for the step before at both ends, so that the trace has whole steps."""
+        if self._profiled and step in (self._profiled.start, self._profiled.stop):
+            jax.block_until_ready(state.step)
+            self.close()
+        if self._profiled and step == self._profiled.start:
+            self.callback(print, f"The trace is in {self._folder}")
+            self.enter_context(jax.profiler.trace(self._folder, create_perfetto_trace=True))

@@ -1,0 +1,62 @@
+"""Starts a run, from the command line or from Python."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jzero.config import files
+from jzero.config.schema import Config
+from jzero.errors import ConfigError
+from jzero.offload.limits import raise_limits
+from jzero.processes import job
+from jzero.text import expanded
+from jzero.training import logs, loop
+
+
+def simulate_devices(count: int) -> None:
+    """Makes JAX use `count` CPU devices and no GPU. Call it before JAX first uses a device."""
+    if not isinstance(count, int) or count < 1:
+        raise ConfigError(f"Cannot simulate {count!r} devices. Ask for 1 or more.")
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError as cause:
+        if jax.default_backend() != "cpu" or jax.local_device_count() != count:
+            raise ConfigError(
+                f"JAX has started already, with {jax.local_device_count()} x "
+                f"{jax.default_backend()}. Restart Python, and call simulate_devices first."
+            ) from cause
+    jax.config.update("jax_platforms", "cpu")
+
+
+def run(config: Config, workdir: Path, profiled: range = range(0)) -> bool:
+    """False means that a signal stopped it, after a save."""
+    raise_limits(config)
+    job.join_processes(config)
+    job.agree_on_config(config)
+    with contextlib.ExitStack() as quiet:
+        if not job.is_first():
+            nowhere = quiet.enter_context(Path(os.devnull).open("w"))
+            quiet.enter_context(contextlib.redirect_stdout(nowhere))
+        return loop.train(config, workdir, profiled)
+
+
+def train(
+    config: Config | str | os.PathLike[str], workdir: str | os.PathLike[str]
+) -> list[dict[str, Any]]:
+    """Runs or resumes `jzero train`, and returns the metrics of each step so far.
+
+    `config` may be what `--config` takes: a file, or the name of a shipped config.
+    """
+    if isinstance(config, str | os.PathLike):
+        config = files.load(os.fspath(config))
+    if not isinstance(config, Config):
+        raise ConfigError(f"config is a {type(config).__name__}. Pass a jzero.Config, or a file.")
+    run(config, folder := expanded(workdir))
+    if not job.is_first():
+        return []
+    with (folder / logs.METRICS).open() as lines:
+        return list(map(json.loads, lines))

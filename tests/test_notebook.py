@@ -1,0 +1,44 @@
+"""The notebook runs, and so does an installed jzero outside the checkout."""
+
+import os
+import subprocess
+import sys
+
+import nbclient
+import nbformat
+import pytest
+from reference import ROOT
+
+pytestmark = pytest.mark.thorough
+
+
+def test_notebook_runs_learns_and_draws(tmp_path):
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    check = """
+assert history[-1]["loss"] < history[0]["loss"] - 2
+assert tuned[-1]["loss"] < tuned[0]["loss"] and own[-1] < own[0] / 2
+"""
+    notebook.cells.append(nbformat.v4.new_code_cell(check))
+    nbclient.execute(notebook, cwd=tmp_path)
+    shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]
+    assert sum("image/png" in data for data in shown) == 2
+    assert sum("<table>" in data.get("text/html", "") for data in shown) == 4
+    assert sum("<img" in data.get("text/html", "") for data in shown) == 4
+
+
+def test_wheel_runs_outside_the_checkout(tmp_path):
+    pip, target = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "installed"
+    subprocess.run([*pip, "wheel", "--no-deps", f"--wheel-dir={tmp_path}", ROOT], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    subprocess.run([*pip, "install", "--no-deps", f"--target={target}", wheel], check=True)
+
+    def run(*command):
+        environment = os.environ | {"PYTHONPATH": str(target)}
+        options = {"cwd": tmp_path, "env": environment, "text": True}
+        return subprocess.check_output([sys.executable, *command], **options)
+
+    assert str(target) in run("-c", "import jzero; print(jzero.__file__)")
+    script = target / "bin" / "jzero"
+    flags = ["--config=tiny", "--workdir=run", "--cpu_devices=2", "--config.steps=2"]
+    assert "step 2/2" in run(script, "train", *flags)
+    assert "tokens/s, estimated" in run(script, "plan", "--model=llama2-7b", "--gpus=8")

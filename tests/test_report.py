@@ -1,0 +1,126 @@
+"""What shows a run or a machine: the report, the trace, the pictures and the doctor."""
+
+import base64
+import gzip
+import html.parser
+import json
+import re
+import subprocess
+import sys
+import xml.etree.ElementTree
+
+import jax
+import pytest
+from reference import make_engine, mlp_loss, mlp_params
+
+import jzero
+from jzero import doctor
+from jzero.cli.main import main
+from jzero.training import report
+from jzero.zero import collectives
+
+HOSTILE = "_<img src=x onerror=alert(1)>&$\\frac{$\x07 é"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("runs") / "a"
+    flags = ["--config.steps=4", "--config.log.sample_tokens=0", "--config.pipeline.stages=2"]
+    flags += ["--config.batch.micro=2", "--config.offload.optimizer=cpu", "--profile=2:3"]
+    assert main(["train", "--config=tiny", f"--workdir={workdir}", *flags]) == 0
+    return workdir.rename(workdir.with_name(HOSTILE))
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.pictures, self.text = set(), {}, ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if tag == "img":
+            kind, _, content = dict(attributes)["src"].partition(",")
+            assert kind == "data:image/svg+xml;base64"
+            drawing = xml.etree.ElementTree.fromstring(base64.b64decode(content))
+            self.pictures[dict(attributes)["alt"]] = "".join(drawing.itertext())
+
+    def handle_data(self, text):
+        self.text += text
+
+
+def test_report_overlays_runs_and_names_stay_text(run, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    lines = [json.dumps({"step": i, "loss": None if i % 7 else 1 / i}) for i in range(1, 50_000)]
+    (other / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 5']))
+    with pytest.warns(jzero.JzeroWarning) as caught:
+        source = report.page([run, other])
+    assert "such as line 50000" in str(caught[0].message) and "memory" in str(caught[1].message)
+    page = Page(source)
+    assert HOSTILE in page.text and "49,999" in page.text and len(source) < 500_000
+    assert not page.tags & {"script", "link", "a"}
+    *curves, memory, schedule = page.pictures
+    assert len(curves) == 6 and "1f1b with 3 micro-batches" in schedule
+    for word in ("optimizer state", "activations and temporaries", "(host memory)"):
+        assert word in page.pictures[memory]
+
+
+def test_report_command(run, tmp_path, capsys):
+    assert main(["report", str(run), f"--out={tmp_path / 'a.html'}"]) == 0
+    assert "pipe=2" in Page((tmp_path / "a.html").read_text()).text
+    assert main(["report", str(tmp_path)]) == 2
+    assert main(["report", str(run), f"--out={tmp_path / 'missing' / 'a.html'}"]) == 1
+    assert re.search("Give the --workdir.*Cannot write", capsys.readouterr().err, re.DOTALL)
+
+
+def test_profile_has_its_steps_and_the_named_scopes(run):
+    (trace,) = run.glob("profile/**/perfetto_trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert sum(event.get("name") == "PjitFunction(_step)" for event in events) in (2, 4)
+    (planes,) = run.glob("profile/**/*.xplane.pb")
+    for scope in (b"/gather/", b"/reduce/", b"/layer/", b"/update/"):
+        assert scope in planes.read_bytes()
+
+
+@pytest.mark.parametrize("window", ["3", "5:2", "0:1", "a:b"])
+def test_bad_profile(window, tmp_path, capsys):
+    assert main(["train", "--config=tiny", f"--workdir={tmp_path}", f"--profile={window}"]) == 2
+    assert "such as 10:12" in capsys.readouterr().err
+
+
+def test_layouts_and_schedules_show_in_a_notebook():
+    engine = make_engine(mlp_loss)
+    engine.init(jax.eval_shape(lambda: mlp_params() | {"<b>": mlp_params()["out"]}))
+    page = Page(engine.layout._repr_html_())
+    assert "<b>" in page.text and "optimizer state" in page.pictures["For each device"]
+    picture = jzero.pipeline_schedule(jzero.Config(pipeline={"stages": 4}).pipeline, 8)
+    assert picture.idle_share == pytest.approx(3 / 11) and "stage 3 ......F0B0" in str(picture)
+    assert "stage 3" in next(iter(Page(picture._repr_html_()).pictures.values()))
+
+
+@pytest.mark.thorough
+def test_doctor_passes_every_check(capsys):
+    assert main(["doctor"]) == 0
+    shown = capsys.readouterr().out
+    assert "8 x cpu" in shown and "pinned_host" in shown
+    assert len(re.findall("^ok ", shown, re.MULTILINE)) == len(doctor.checks("")) == 15
+
+
+def test_doctor_finds_a_broken_collective(monkeypatch, capsys):
+    right, chosen = collectives._reduce_all, doctor.checks("")[2:3]
+    monkeypatch.setattr(collectives, "_reduce_all", lambda *a: [1.01 * x for x in right(*a)])
+    monkeypatch.setattr(doctor, "checks", lambda _: chosen)
+    assert main(["doctor"]) == 1
+    assert "Do not use on this machine: ZeRO stage 2." in capsys.readouterr().out
+
+
+def test_help_does_not_load_jax():
+    code = "import sys, jzero.cli.main as m\ntry: m.main(['--help'])\nfinally: print(*sys.modules)"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert "doctor" in shown and not {"jax", "numpy"} & set(shown.split())
+
+
+def test_every_public_name_loads():
+    assert all(getattr(jzero, name) for name in jzero.__all__)
+    with pytest.raises(jzero.ConfigError, match="Restart Python"):
+        jax.devices(), jzero.simulate_devices(3)
