@@ -150,8 +150,9 @@ def test_a_launched_run_outlives_a_kill_and_saves_on_one_signal(tmp_path, unbrok
     command = [*noting, *JZERO, *arguments(run, changes), "--cpu_devices=1"]
 
     def signal_process_1(number, when):
+        deadline = time.monotonic() + 300
         while not when():
-            assert launcher.poll() is None, log.read_text()
+            assert launcher.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.01)
         os.kill(int((tmp_path / "pid-1").read_text()), number)
 

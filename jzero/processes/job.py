@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, PartitionSpec
 
 from jzero.config.deepspeed import flatten
@@ -122,6 +123,7 @@ def agree_on_mesh(mesh: Mesh) -> None:
             f"devices has none of {spell(idle)}. Leave it out, or list some of every process."
         )
     if mesh.devices.flat[0].platform == "cpu":
+        _avoid_cached_programs()
         _warm_up(mesh)
 
 
@@ -186,6 +188,18 @@ def _adopt(settings: Processes) -> Member:
     server = listen(place) if place.rank == 0 else None
     port = multihost_utils.broadcast_one_to_all(np.int32(server.getsockname()[1] if server else 0))
     return Member(dataclasses.replace(place, port=int(port)), settings, server)
+
+
+def _avoid_cached_programs() -> None:
+    flags = jax.config.values
+    is_on = flags["jax_enable_compilation_cache"] and flags["jax_compilation_cache_dir"]
+    if is_on and jax.__version_info__ >= (0, 11):
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads that switch only once
+        warn(
+            "JAX's compilation cache is switched off: with several processes on CPU devices, "
+            "this release hangs in a step that comes from it."
+        )
 
 
 @functools.cache
