@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jzero import gpu, models
+    from jzero.adapters.linen import from_linen
+    from jzero.adapters.nnx import from_nnx
     from jzero.chain.chain import Chain, Segment
     from jzero.chain.loss import Mean
     from jzero.checkpoint.state import restore, save
     from jzero.config.schema import Config
-    from jzero.cutting.marks import cut
+    from jzero.cutting.marks import all_rows, cut
     from jzero.engine.engine import Engine, initialize
     from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, JzeroWarning
     from jzero.pipeline.picture import pipeline_schedule
@@ -20,11 +22,13 @@ if TYPE_CHECKING:
 # Each name is imported when it is first used, so that `jzero --help` need not load JAX.
 _PACKAGES = ("gpu", "models")
 _HOMES = {
+    "adapters.linen": ("from_linen",),
+    "adapters.nnx": ("from_nnx",),
     "chain.chain": ("Chain", "Segment"),
     "chain.loss": ("Mean",),
     "checkpoint.state": ("restore", "save"),
     "config.schema": ("Config",),
-    "cutting.marks": ("cut",),
+    "cutting.marks": ("all_rows", "cut"),
     "engine.engine": ("Engine", "initialize"),
     "errors": ("ConfigError", "DivergedError", "InputError", "JzeroError", "JzeroWarning"),
     "pipeline.picture": ("pipeline_schedule",),

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 
 
 def gpt2_shapes(layers=32, width=256, vocab=256, length=64):
@@ -54,3 +55,12 @@ def _scanned(params, x):
 
 def scan_loss(params, batch, key):
     return jnp.mean(_scanned(params, batch["x"]) ** 2)
+
+
+def sequential(rngs, layers=64, width=256):
+    linears = (nnx.Linear(width, width, rngs=rngs) for _ in range(layers))
+    return nnx.Sequential(*(each for linear in linears for each in (linear, nnx.relu)))
+
+
+def sequential_loss(module, batch):
+    return jnp.mean(module(batch["x"]) ** 2)

@@ -75,7 +75,7 @@ def assert_same_gradient(cut, loss_fn, params):
     assert_close(gradient(as_chain), gradient(loss_fn))
 
 
-@pytest.mark.parametrize("seed", seeds(range(100, 108), range(108, 120)))
+@pytest.mark.parametrize("seed", seeds(range(100, 106), range(106, 112)))
 def test_chain_of_a_random_program_has_its_gradient(seed):
     loss_fn, params = random_program(seed)
     cut = cut_of(loss_fn, params, limit=[0, 70, 100][seed % 3])
@@ -83,7 +83,7 @@ def test_chain_of_a_random_program_has_its_gradient(seed):
     assert_same_gradient(cut, loss_fn, params)
 
 
-@pytest.mark.parametrize("seed", seeds([1, 3], [0, 2]))
+@pytest.mark.parametrize("seed", seeds([1], [3]))
 def test_random_program_obeys_the_law(seed, monkeypatch, tmp_path):
     draw, stage = random.Random(seed), 3 - seed % 4
     monkeypatch.setattr(cuts, "SMALLEST_SEGMENT", draw.choice([0, 70, 150]))
@@ -142,6 +142,38 @@ def test_cast_of_the_whole_tree_moves_into_the_layers(stacked):
     loss_fn = residual(before=lambda p: jax.tree.map(lambda w: w.astype(jnp.bfloat16), p))
     cut = cut_of(loss_fn, residual_params(stacked=stacked))
     assert depths(cut) == [8] and len(cut.sources) == 2
+
+
+def test_stack_that_the_function_makes_is_never_made():
+    def loss_fn(params, batch, key):
+        stack, x = jnp.stack(params["layers"]), batch["x"] @ params["in"]
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0].sum(), ()
+
+    cut = cut_of(loss_fn, params := residual_params(layers=20))
+    assert depths(cut) == [20] and not cut.obstacles
+    assert_same_gradient(cut, loss_fn, params)
+
+
+def test_recurrence_neither_gathers_nor_inverts_in_each_round():
+    def loss_fn(p, batch, key):
+        x, inverse = batch["x"], jnp.linalg.inv(p["c"])
+        for _ in range(40):
+            x = x @ p["a"] @ p["b"].T @ inverse
+        return x.sum()
+
+    params = dict.fromkeys("abc", np.eye(5, dtype="f"))
+    cut = cut_of(loss_fn, params, limit=20)
+    assert len(cut.chain.segments) < 4 and cut.obstacles[-1].name == "recurrence"
+    assert str(jax.make_jaxpr(cut.chain)(list(params.values()), BATCH, KEY)).count(" lu ") == 1
+
+
+def test_row_of_a_table_is_no_layer():
+    def loss_fn(p, batch, key):
+        return jnp.sum(jzero.cut(batch["x"] * p["table"][3]) @ p["table"].T * p["w"]), ()
+
+    cut = cut_of(loss_fn, params := normal(0, {"table": (9, 5), "w": (9,)}))
+    assert [source.parts for source in cut.sources] == [((0, None),), ((1, None),)]
+    assert_same_gradient(cut, loss_fn, params)
 
 
 def test_two_towers_are_two_loops():

@@ -46,6 +46,8 @@ class Chain:
     """
 
     folds_keys = True  # each segment and layer gets a key of its own
+    untrained: frozenset[str] = frozenset()  # the paths that stay frozen whatever the user says
+    state: frozenset[str] = frozenset()  # those of them that are statistics, and so stay fp32
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = tuple(segments)
@@ -83,6 +85,9 @@ class LossFunction(Chain):
 def as_chain(model: Any) -> Chain:
     if isinstance(model, Chain):
         return model
+    for library in "nnx", "linen":
+        if any(base.__module__ == f"flax.{library}.module" for base in type(model).__mro__):
+            raise InputError(f"The model is a Flax module. Give it a loss: jzero.from_{library}.")
     if not callable(model):
         raise InputError(
             f"The model is a {type(model).__name__}. Pass a built-in model, a jzero.Chain, or a "

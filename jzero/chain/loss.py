@@ -70,9 +70,20 @@ class Terms(NamedTuple):
     aux: PyTree
 
 
-def as_terms(output: Any) -> Terms:
+class Changes(NamedTuple):
+    """An `aux` that also says how far a micro-batch moves some leaves that are not trained."""
+
+    aux: PyTree
+    by_leaf: dict[int, jax.Array]
+
+
+def split_aux(output: Any) -> tuple[Any, PyTree]:
     """Takes what a loss function returns: a loss, or `(loss, aux)`."""
-    loss, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
+    return output if isinstance(output, tuple) and len(output) == 2 else (output, None)
+
+
+def as_terms(output: Any) -> Terms:
+    loss, aux = split_aux(output)
     means = _means(loss)
     totals = jnp.stack([_scalar(mean.total, "loss") for mean in means])
     counts = jnp.stack([_scalar(mean.count, "count") for mean in means])

@@ -13,14 +13,16 @@ from jzero.chain.chain import Chain, Key, Segment
 from jzero.chain.loss import Mean, Sum, Terms, as_terms
 from jzero.cutting.jaxprs import Body
 from jzero.cutting.loops import roll
-from jzero.cutting.marks import CUT
+from jzero.cutting.obstacles import Obstacle, find_obstacles, whole_stretch
 from jzero.cutting.opening import lay_open
 from jzero.cutting.pieces import Piece, cut_into_pieces, remade_values
 from jzero.cutting.runs import find_runs
 from jzero.cutting.sinking import sink
-from jzero.cutting.steps import MATMULS, Part, Step, Trace, cut_costs, reached_by_gradient
+from jzero.cutting.steps import Part, Trace, cut_costs, reached_by_gradient
 from jzero.graph import Value
 from jzero.paths import PyTree, leaf_paths
+
+_MANY_PIECES = 64
 
 
 class Source(NamedTuple):
@@ -28,17 +30,6 @@ class Source(NamedTuple):
 
     parts: tuple[Part, ...]
     stacked: bool = False
-
-
-class Obstacle(NamedTuple):
-    """An operation that stays whole."""
-
-    name: str
-    place: str
-    leaves: frozenset[int]  # that it reads
-    size: int  # of what it reads of them
-    excess: int  # beyond the one matrix that any operation may need
-    hides_mark: bool = False
 
 
 class _Pieces(Chain):
@@ -68,31 +59,36 @@ class Cutter:
         self._body, terms = Body.of(lambda *args: as_terms(loss_fn(*args)), *args)
         self._terms: Any = jax.tree.structure(terms)
         self._paths, self._trained, self._kinds = leaf_paths(args[0]), trained, kinds
+        self._size = sum(leaf.size for leaf in jax.tree.leaves(args[0]))
         self._leaves = [Source((Part(leaf),)) for leaf in range(len(trained))]
 
     def cut(self, limit: float, rolls: bool = True) -> Cut:
         """Segments that read about `limit` parameters, or if it `rolls` one of several layers."""
         trace = lay_open(self._body, self._trained, limit)
-        if odd := next((s for s in trace.steps if any(v.dtype is None for v in s.outputs)), None):
-            whole = frozenset(v for v, part in trace.parts.items() if part.row is None)
-            return self._whole(
-                [_obstacle(odd, whole, trace)._replace(hides_mark=CUT in self._body.names)]
-            )
+        if any(value.dtype is None for step in trace.steps for value in step.outputs):
+            return self._whole([whole_stretch("use of a jax.Ref", trace.steps, trace)])
         reads = sink(trace)
-        obstacles = [
-            _obstacle(step, reads.get(step, frozenset()), trace)
-            for step in trace.steps
-            if step.name != CUT and (step in reads or CUT in step.names)
-        ]
-        obstacles = [each for each in obstacles if each.excess or each.hides_mark]
+        obstacles = list(find_obstacles(trace, reads))
         to_loss = reached_by_gradient(trace.steps, trace.outputs[:2])
         active = to_loss & trace.from_trained
         costs = cut_costs(trace.steps, trace.outputs, remade_values(trace))
         runs = find_runs(trace, self._kinds, to_loss, costs, limit) if rolls else []
-        pieces = cut_into_pieces(trace, roll(trace, runs, active), limit)
+        loops = roll(trace, runs, active)
+        pieces = finest = cut_into_pieces(trace, loops, limit)
+        # An unrolled recurrence reads the same weights again and again. Each cut would gather them.
+        while (
+            len(pieces) > _MANY_PIECES and 0 < limit < self._size and self._rereads(pieces, trace)
+        ):
+            pieces = cut_into_pieces(trace, loops, limit := 2 * limit)
+        if pieces is not finest:
+            largest = max(pieces, key=lambda piece: _size(piece, trace))
+            obstacles.append(whole_stretch("recurrence", largest.steps, trace))
         if len(pieces) == 1:
             return self._whole(obstacles)
         return self._chain(trace, pieces, active, obstacles)
+
+    def _rereads(self, pieces: Sequence[Piece], trace: Trace) -> bool:
+        return sum(_size(piece, trace) for piece in pieces) > 8 * self._size
 
     def _whole(self, obstacles: list[Obstacle]) -> Cut:
         def run(params: list[Any], _: None, batch: PyTree, key: Key) -> Any:
@@ -152,10 +148,5 @@ class Cutter:
         return common([source.parts[0] for source in sources]) if sources else "no weights"
 
 
-def _obstacle(step: Step, read: frozenset[Value], trace: Trace) -> Obstacle:
-    size = sum(value.size for value in read)
-    matrix = max((value.size for value in read if len(value.shape) <= 2), default=0)
-    excess = 0 if step.name in MATMULS | {"gather"} else size - matrix
-    place = step.equation.place if step.equation and (excess or CUT in step.names) else ""
-    leaves = frozenset(trace.parts[value].leaf for value in read)
-    return Obstacle(step.name, place, leaves, size, excess, CUT in step.names)
+def _size(piece: Piece, trace: Trace) -> int:
+    return sum(value.size for value in piece.operands if value in trace.parts)

@@ -49,6 +49,7 @@ class _Opener:
         self._makers: dict[Value, Step] = {}
         self._rows: dict[tuple[Value, int], Value] = {}
         self._kept_rows: dict[Value, tuple[Value, int]] = {}  # those that still have their axis
+        self._stacked: dict[Value, list[Value]] = {}  # what the function stacks, by row
         self._constants: dict[Hashable, Value] = {}
         self._recomputation: Recomputation | None = None
         trace.outputs = self._inline(body, inputs)
@@ -126,6 +127,7 @@ class _Opener:
             return [self._row(*self._kept_rows[inputs[0]])]
         step = Step(name, tuple(inputs), equation.new_outputs(), equation)
         self._note_rows(step, params)
+        self._note_stacking(step, params)
         if name == "slice" and set(params["strides"] or ()) <= {1}:
             # With its corner as operands, `x[i]` is the same step in each layer.
             corner = map(self._index, params["start_indices"])
@@ -186,11 +188,30 @@ class _Opener:
             if value.shape == (1, *stack.shape[1:]):
                 self._kept_rows[value] = stack, int(row)
 
+    def _note_stacking(self, step: Step, params: Any) -> None:
+        """The rows of `jnp.stack(weights)` are those weights, so the stack is never made."""
+        inputs, rows = step.inputs, None
+        if not inputs or not self._from_weights.issuperset(inputs):
+            return
+        if step.name == "stack" and params["axis"] == 0:
+            rows = list(inputs)
+        elif step.name == "broadcast_in_dim" and step.outputs[0].shape == (1, *inputs[0].shape):
+            is_new_axis = 0 not in params["broadcast_dimensions"]
+            rows = list(inputs) if is_new_axis else None
+        elif step.name == "concatenate" and params["dimension"] == 0:
+            is_known = all(value in self._stacked for value in inputs)
+            rows = [row for value in inputs for row in self._stacked[value]] if is_known else None
+        if rows:
+            self._stacked[step.outputs[0]] = rows
+            self._stacks.update(step.outputs if len(rows) > 1 else ())
+
     def _row(self, stack: Value, index: int) -> Value:
         """Of a parameter, that is a part of its own, so the whole stack is never read."""
         trace, row = self.trace, Value(stack.shape[1:], stack.dtype)
         if stack not in self._stacks:
             return self._add(row_step(stack, self._index(index), row))[0]
+        if stack in self._stacked:
+            return self._stacked[stack][index]
         if (stack, index) in self._rows:
             return self._rows[stack, index]
         self._rows[stack, index] = row

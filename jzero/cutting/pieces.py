@@ -12,7 +12,6 @@ from jax import lax
 from jzero.cutting.loops import Loop
 from jzero.cutting.marks import CUT
 from jzero.cutting.steps import (
-    MATMULS,
     Part,
     Step,
     Trace,
@@ -24,7 +23,6 @@ from jzero.cutting.steps import (
 )
 from jzero.graph import Value
 
-_COSTLY = MATMULS | {"loop", "scan", "while", "sort", "top_k", "fft", "pure_callback", CUT}
 _MOST_REMADE_STEPS = 64
 
 
@@ -66,9 +64,7 @@ def remade_values(trace: Trace) -> dict[Value, tuple[Step, ...]]:
     """What each segment makes for itself, such as a mask: cheap functions of the batch and key."""
     recipes: dict[Value, tuple[Step, ...]] = dict.fromkeys([*trace.given, *trace.constants], ())
     for step in trace.steps:
-        if all(v in recipes for v in step.inputs) and not (
-            step.has_effects or step.names & _COSTLY
-        ):
+        if all(v in recipes for v in step.inputs) and not (step.has_effects or step.is_costly):
             earlier = dict.fromkeys(s for value in step.inputs for s in recipes[value])
             if len(earlier) < _MOST_REMADE_STEPS:
                 recipes.update(dict.fromkeys(step.outputs, (*earlier, step)))

@@ -3,15 +3,16 @@
 Left where it was written, a cast of the whole tree would pass through every segment.
 """
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from jzero.cutting.marks import CUT
 from jzero.cutting.steps import Recomputation, Step, Trace, like
 from jzero.graph import Value
 
-_MOST_STEPS, _MOST_PARTS = 32, 4
+_MOST_STEPS, _MOST_PARTS, _MOST_COSTLY_COPIES = 32, 4, 2
 
 
 class _Recipe(NamedTuple):
@@ -21,7 +22,15 @@ class _Recipe(NamedTuple):
 
 def sink(trace: Trace) -> dict[Step, frozenset[Value]]:
     """Rewrites `trace`. Returns the parts that each step which stayed reads, in whatever form."""
-    recipes = {part: _Recipe((), frozenset([part])) for part in trace.parts}
+    recipes = _recipes(trace, pinned=())
+    uses = collections.Counter(
+        moved
+        for step in trace.steps
+        if not _moves(step, recipes)
+        for moved in _joined(step.inputs, recipes).steps
+    )
+    if pinned := {step for step, n in uses.items() if n > _MOST_COSTLY_COPIES and step.is_costly}:
+        recipes = _recipes(trace, pinned)
     steps: list[Step] = []
     copies: dict[Value, Value] = {}
     reads = {}
@@ -31,7 +40,7 @@ def sink(trace: Trace) -> dict[Step, frozenset[Value]]:
         if any(value in recipes and value not in copies for value in values):
             copies.clear()
             copies.update({value: value for value in values if value in trace.parts})
-            for step in _joined([recipes[value] for value in values if value in recipes]).steps:
+            for step in _joined(values, recipes).steps:
                 copies.update({value: like(value) for value in step.outputs})
                 trace.from_trained.update(
                     copies[v] for v in step.outputs if v in trace.from_trained
@@ -43,25 +52,35 @@ def sink(trace: Trace) -> dict[Step, frozenset[Value]]:
         return tuple(copies.get(value, value) for value in values)
 
     for step in trace.steps:
-        recipe = _joined([recipes[value] for value in step.inputs if value in recipes])
-        if not recipe.parts:
+        if not (parts := _joined(step.inputs, recipes).parts):
             steps.append(step)
-        elif _can_move(step, recipe, trace):
-            recipes.update(
-                dict.fromkeys(step.outputs, _Recipe((*recipe.steps, step), recipe.parts))
-            )
-        else:
+        elif not _moves(step, recipes):
             inputs = made_here(step.inputs, step.recomputation)
             steps.append(dataclasses.replace(step, inputs=inputs))
-            reads[steps[-1]] = recipe.parts
+            reads[steps[-1]] = parts
     trace.outputs = [made_here([value], None)[0] for value in trace.outputs]
     trace.steps = steps
     return reads
 
 
-def _joined(recipes: Sequence[_Recipe]) -> _Recipe:
-    steps = dict.fromkeys(step for recipe in recipes for step in recipe.steps)
-    return _Recipe(tuple(steps), frozenset().union(*(recipe.parts for recipe in recipes)))
+def _recipes(trace: Trace, pinned: Container[Step]) -> dict[Value, _Recipe]:
+    """For each value that will be made where it is used."""
+    recipes = {part: _Recipe((), frozenset([part])) for part in trace.parts}
+    for step in trace.steps:
+        recipe = _joined(step.inputs, recipes)
+        if recipe.parts and step not in pinned and _can_move(step, recipe, trace):
+            recipes |= dict.fromkeys(step.outputs, _Recipe((*recipe.steps, step), recipe.parts))
+    return recipes
+
+
+def _moves(step: Step, recipes: Container[Value]) -> bool:
+    return any(value in recipes for value in step.outputs)
+
+
+def _joined(values: Sequence[Value], recipes: Mapping[Value, _Recipe]) -> _Recipe:
+    own = [recipes[value] for value in values if value in recipes]
+    steps = dict.fromkeys(step for recipe in own for step in recipe.steps)
+    return _Recipe(tuple(steps), frozenset().union(*(recipe.parts for recipe in own)))
 
 
 def _can_move(step: Step, recipe: _Recipe, trace: Trace) -> bool:

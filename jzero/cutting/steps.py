@@ -14,6 +14,8 @@ from jzero.cutting.jaxprs import Equation
 from jzero.graph import Value
 
 MATMULS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
+_SOLVERS = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
+_COSTLY = MATMULS | _SOLVERS | {"loop", "scan", "while", "sort", "top_k", "fft", "pure_callback"}
 
 
 class Part(NamedTuple):
@@ -53,6 +55,10 @@ class Step:
     def names(self) -> set[str]:
         """Its own, and those within it."""
         return self.run.names if isinstance(self.run, Equation) else {self.name}
+
+    @property
+    def is_costly(self) -> bool:
+        return not _COSTLY.isdisjoint(self.names)
 
 
 @dataclasses.dataclass

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ from jzero.chain.chain import Chain, Key, Link, LossFunction, bind
 from jzero.chain.loss import Terms
 from jzero.compress.weights import Gathers
 from jzero.config.schema import Config
-from jzero.cutting.cutter import Cut, Cutter, Obstacle
+from jzero.cutting.cutter import Cut, Cutter
+from jzero.cutting.obstacles import Obstacle
 from jzero.engine.compression import Route
 from jzero.engine.gradients import Passes
 from jzero.errors import ConfigError, warn
@@ -131,16 +132,16 @@ class Cuts:
         if not (is_split or config.pipeline.stages > 1 or moves_anything(config.offload)):
             return
         tensors = self.layout.tensors
-        gathered = sum(math.prod(tensors[leaf].parameter.shape) for leaf in regrouping.gathered)
+        gathered = {leaf: math.prod(tensors[leaf].parameter.shape) for leaf in regrouping.gathered}
         if large := [each for each in cut.obstacles if each.excess > matters]:
             self._once("memory", self._cost_of(max(large, key=lambda each: each.size)))
-        elif gathered > matters:
-            leaf = max(regrouping.gathered, key=lambda i: math.prod(tensors[i].parameter.shape))
+        elif sum(gathered.values()) > matters:
+            leaf = max(gathered, key=gathered.__getitem__)
             self._once(
                 "memory",
                 f"The model reads {tensors[leaf].path!r} row by row, but its shape of "
                 f"{tensors[leaf].parameter.shape} is not stored in rows. Such stacks are whole on "
-                f"each device during a step, {self._bytes(regrouping.gathered)} with their "
+                f"each device during a step, {self._bytes(gathered.items())} with their "
                 "gradients. The result is right. To save that, make each row a leaf of its own.",
             )
 
@@ -148,16 +149,13 @@ class Cuts:
         return (
             f"The {obstacle.name} at {obstacle.place} cannot be cut, and reads {obstacle.size:,} "
             f"of the {self._total:,} parameters. The result is right, but each device holds them "
-            f"whole, {self._bytes(sorted(obstacle.leaves))} with their gradients. A Python "
-            "loop can be cut, and so can a lax.scan that takes the stacked weights as its xs."
+            f"whole, {self._bytes(obstacle.reads)} with their gradients. A Python loop over "
+            "layers can be cut, and so can a lax.scan that takes the stacked weights as its xs."
         )
 
-    def _bytes(self, leaves: Sequence[int]) -> str:
-        tensors = (self.layout.tensors[leaf] for leaf in leaves)
-        sizes = (
-            math.prod(t.parameter.shape) * t.dtype.itemsize * (1 + t.trainable) for t in tensors
-        )
-        return format_bytes(sum(sizes))
+    def _bytes(self, reads: Iterable[tuple[int, int]]) -> str:
+        pairs = ((self.layout.tensors[leaf], size) for leaf, size in reads)
+        return format_bytes(sum(size * t.dtype.itemsize * (1 + t.trainable) for t, size in pairs))
 
     def _once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -10,7 +10,10 @@ from jax import lax
 from jzero.chain.chain import Key
 from jzero.chain.loss import Terms, weights_of
 from jzero.config.schema import Config
+from jzero.cutting.jaxprs import Body
+from jzero.cutting.marks import ALL_ROWS
 from jzero.engine.compression import Route
+from jzero.errors import warn
 from jzero.graph import reads_first_argument
 from jzero.layout.mesh import DATA, PIPE
 from jzero.offload.plan import MEMORIES
@@ -65,6 +68,31 @@ class Passes:
         terms, sums = executor.run()
         return self._over_devices(terms), self._exchange.hand_back(reduction.finish(sums))
 
+    def warn_of_split_rows(self) -> bool:
+        """Whether the model asks for `all_rows`, and gets only some."""
+
+        def first_loss(weights: Sequence[Any], items: tuple[PyTree, Key]) -> Terms:
+            return self._run_whole(weights, *jax.tree.map(lambda x: x[0], items))
+
+        if self._count == 1:
+            return False
+        shapes, items = [link.weight_shapes for link in self._links], (self._batches, self._keys)
+        if ALL_ROWS not in Body.of(first_loss, shapes, items)[0].names:
+            return False
+        rows = jax.tree.leaves(self._batches)[0].shape[1] * lax.axis_size(DATA)
+        warn(
+            f"jzero.all_rows joins {rows} of the batch's {rows * self._count} rows: each device "
+            f"runs {self._count} micro-batches one after another, and these cannot meet. For the "
+            "loss of the whole batch, make batch.micro a device's whole share of it."
+        )
+        return True
+
+    def _run_whole(self, weights: Sequence[Any], batch: PyTree, key: Key) -> Terms:
+        carry: Any = None
+        for link, own in zip(self._links, weights, strict=True):
+            carry = link.run_whole(own, carry, batch, key)
+        return carry
+
     def _arguments(self, schedule: str) -> tuple[Any, ...]:
         partition = self._partition
         table = make_table(schedule, partition.stages, partition.chunks, self._count)
@@ -76,14 +104,8 @@ class Passes:
         Counts from the batch alone are nearly free, and need no totals, having no gradient.
         """
 
-        def counts_of(weights: Sequence[Any], batch: PyTree, key: Key) -> jax.Array:
-            carry: Any = None
-            for link, own in zip(self._links, weights, strict=True):
-                carry = link.run_whole(own, carry, batch, key)
-            return carry.counts
-
         def local_counts(weights: Sequence[Any], items: tuple[PyTree, Key]) -> jax.Array:
-            return lax.map(lambda item: counts_of(weights, *item), items).sum(0)
+            return lax.map(lambda item: self._run_whole(weights, *item).counts, items).sum(0)
 
         shapes, items = [link.weight_shapes for link in self._links], (self._batches, self._keys)
         if reads_first_argument(local_counts, shapes, items):

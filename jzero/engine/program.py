@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jzero.chain.chain import Chain, Key, LossFunction, bind
-from jzero.chain.loss import Terms, weights_of
+from jzero.chain.loss import Changes, Terms, weights_of
 from jzero.compress.plan import tile_for_compression
 from jzero.config.schema import Config, Pipeline
 from jzero.engine import staging
@@ -24,6 +24,7 @@ from jzero.engine.keeper import Keeper
 from jzero.engine.optimize import ShardedOptimizer
 from jzero.engine.options import compiler_options
 from jzero.engine.state import State, best_copies, is_key, store, to_host, true_shapes
+from jzero.engine.statistics import with_changes
 from jzero.graph import Graph
 from jzero.layout.layout import FP32, Frozen, TensorRule, plan_layout
 from jzero.layout.mesh import AXES, DATA, TENSOR, is_compile_only
@@ -74,6 +75,8 @@ class Program:
             tensor_rule,
             config,
             mesh,
+            chain.untrained,
+            chain.state,
         )
         layout = place_tensors(tile_for_compression(layout, config), config)
         if optimizer is None:
@@ -89,6 +92,7 @@ class Program:
         self._is_cut_late = waits_for_batch(self._partition.links, pipeline)
         if pipeline.stages > 1 and not self._is_cut_late:
             self._cut(self._partition)
+        self._has_split_rows = False  # and the user has been told
         self.scaler = LossScaler(config)
         self._links = [
             ShardedLink(k, gathers.tensors, gathers, config.recompute)
@@ -214,9 +218,11 @@ class Program:
             self._cut(partition(self._partition.links, self._config.pipeline, costs))
         batches = jax.tree.map(lambda x: x.reshape(len(x) // micro, micro, *x.shape[1:]), batch)
         if self._cuts is None:
-            return Passes(self._links, self._partition, route, batches, key)
-        passes = self._cuts.passes(route, batches, key)
-        self.layout = self._cuts.layout
+            passes = Passes(self._links, self._partition, route, batches, key)
+        else:
+            passes = self._cuts.passes(route, batches, key)
+            self.layout = self._cuts.layout
+        self._has_split_rows = self._has_split_rows or passes.warn_of_split_rows()
         return passes
 
     def _step(
@@ -234,6 +240,7 @@ class Program:
         metrics = _loss_metrics(terms)
         state, grads, norm = route.finish(state, grads, metrics["loss"])
         new, report = self.optimizer.update(state, grads, metrics, norm)
+        new = with_changes(new, self.layout, terms.aux, report)
         scaling = self.scaler.update(state.scaling, report.skipped)
         health = Health(
             stuck=report.skipped & self.scaler.is_last_chance(state.scaling),
@@ -268,4 +275,5 @@ def _step_key(state: State) -> jax.Array:
 
 
 def _loss_metrics(terms: Terms) -> dict[str, Any]:
-    return {"loss": jnp.sum(terms.totals * weights_of(terms.counts)), "aux": terms.aux}
+    aux = terms.aux.aux if isinstance(terms.aux, Changes) else terms.aux
+    return {"loss": jnp.sum(terms.totals * weights_of(terms.counts)), "aux": aux}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -159,11 +159,13 @@ def plan_layout(
     tensor_rule: TensorRule | None,
     config: Config,
     mesh: Mesh,
+    untrained: Container[str] = (),
+    state: Container[str] = (),
 ) -> Layout:
     """`stacks` has the leaves whose first axis counts layers, and each one's `Tiling.by_stage`.
 
     Unless `stores_by_layer`, that applies only within a step. None says that only a batch will
-    tell which leaves are stacks.
+    tell which leaves are stacks. `untrained` and `state` are the model's, as `Chain` has them.
     """
     guesses_stacks, stacks = stacks is None, stacks or {}
     leaves, tree = jax.tree.flatten(shapes)
@@ -180,7 +182,7 @@ def plan_layout(
     def plan(index: int, is_frozen: bool) -> Tensor:
         leaf, path = leaves[index], paths[index]
         is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
-        keep_fp32 = any(matches(path, pattern) for pattern in precision.keep_fp32)
+        keep_fp32 = path in state or any(matches(path, p) for p in precision.keep_fp32)
         dtype = leaf.dtype if not is_float else FP32 if keep_fp32 else DTYPES[precision.dtype]
         whole = Tiling(leaf.shape, index in stacks, stacks.get(index) if stores_by_layer else None)
         if tensor_rule and mesh.shape[TENSOR] > 1:
@@ -192,7 +194,7 @@ def plan_layout(
         gradient = (split if stage >= 2 else unsplit).without(PIPE)
         if PIPE in split.over:
             gradient = dataclasses.replace(gradient, by_stage=stacks.get(index))
-        trainable = is_float and not is_frozen
+        trainable = is_float and not is_frozen and path not in untrained
         is_sharded = stage >= 3 and split.layer_size >= config.zero.keep_whole_below
         # It travels to its stages in any case. Gathered in the update, it would be whole on all.
         gathers_once = trainable and stage >= 1 and PIPE in split.over and not is_sharded

@@ -1,0 +1,1 @@
+"""Flax modules as plain loss functions."""
