@@ -15,6 +15,7 @@ from reference import (
     MLP,
     STAGES,
     assert_close,
+    compiled_bytes,
     make_engine,
     mlp_params,
     normal,
@@ -24,6 +25,7 @@ from reference import (
 )
 
 import jzero
+from jzero.compress import signs
 
 
 def _layer(p, x, batch, key):
@@ -82,7 +84,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_equals_numpy(case, tmp_path):
+def test_equals_numpy(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(signs, "_SLICE", 12)  # as in a large model, the servers work in slices
     optimizer, workers, layout = CASES[case]
     if "nvme" in layout.get("offload", {}).values():
         layout = layout | {"offload": layout["offload"] | {"nvme_path": tmp_path}}
@@ -274,6 +277,16 @@ def test_resume_on_another_layout_restarts_the_errors_and_says_so(half_precision
     for _ in range(10):
         state, metrics = engine.step(state, batch)
     assert metrics.loss < 0.9 * history[-1, 0]
+
+
+@pytest.mark.parametrize(("stage", "formula"), [(0, 20.14 + 4 / 8), (3, 8.14 + 16 / 8)])
+def test_compiled_memory_after_the_switch_is_near_the_formula(stage, formula):
+    shapes = jax.eval_shape(lambda: mlp_params(hidden=512, layers=64))
+    count = sum(leaf.size for leaf in jax.tree.leaves(shapes))
+    engine = make_engine(MLP, ADAM, stage)
+    lowered = engine.lower(engine.init(shapes), regression_batches()[0], "momentum")
+    assert sum(engine.layout.bytes_per_device().values()) / count == pytest.approx(formula, 0.01)
+    assert compiled_bytes(lowered) / count <= 1.25 * formula
 
 
 def test_one_worker_freezes_the_variance_and_says_that_it_compresses_nothing():

@@ -17,13 +17,13 @@ from jzero.compress.packing import SPEC
 from jzero.layout import tensor_axis
 
 ROW_BYTES = codes.BLOCK // 8 + codes.SCALE_BYTES
-_SLICE = 2**15  # the most blocks that a server works on at a time
+_SLICE = 2**15  # the most blocks, from all workers together, that a server decodes at a time
 
 
 def server_shape(blocks: int, workers: int) -> tuple[int, int]:
     """The slices of one server's share of `blocks`, and the blocks in each."""
     served = max(math.ceil(blocks / workers), 1)
-    slices = math.ceil(served / _SLICE)
+    slices = math.ceil(served / max(_SLICE // workers, 1))
     return slices, math.ceil(served / slices)
 
 

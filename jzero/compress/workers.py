@@ -87,7 +87,8 @@ class Workers:
             for pack in self.packs
             for leaf, t in pack.tilings.items()
         ]
-        facts = json.dumps([self.mesh.devices.shape, tiles, sorted(self.buffers)])
+        shapes = {name: tiling.shape for name, (tiling, _) in self.buffers.items()}
+        facts = json.dumps([self.mesh.devices.shape, tiles, shapes])
         return f"{zlib.crc32(facts.encode()):08x}"
 
     def own_sums(self, sums: Sums) -> Sums:
@@ -161,13 +162,13 @@ class Round:
             own, message = pack.each_layer(send, own)
             self.buffers |= own
             messages.append(message)
-        grads = {leaf: shards.empty(t.reduced, FP32) for leaf, t in workers.trained.items()}
         if self._phase is Phase.LOCAL:
             return {i: shards.zeros(t.reduced, FP32) for i, t in workers.trained.items()}, norm
         if workers.count > 1 and messages:
             server = {_SERVER: self.buffers[_SERVER]}
             messages, server = signs.all_reduce(messages, self._serve, server, workers.axis)
             self.buffers |= server
+        grads = {leaf: _room_for(t.reduced, sums[leaf]) for leaf, t in workers.trained.items()}
         for index, (pack, message) in enumerate(zip(workers.packs, messages, strict=True)):
             receive = functools.partial(self._receive, index, pack, message)
             grads |= pack.each_layer(receive, {leaf: grads[leaf] for leaf in pack.tilings})[0]
@@ -245,6 +246,12 @@ class Round:
     def _write(self, own: Buffers, name: str, row: Any, old: jax.Array, new: jax.Array) -> Buffers:
         tiling, part = self._workers.buffers[name][0], jnp.where(self._is_applied, new, old)
         return own | {name: shards.write(own[name], tiling, Window(row), part)}
+
+
+def _room_for(tiling: Tiling, spent: Shard) -> Shard:
+    """An fp32 shard to overwrite. XLA would not reuse the sum that has been sent by itself."""
+    fits = spent.tiling == tiling if shards.is_away(spent) else spent.shape == tiling.local_shape
+    return spent if fits and spent.dtype == FP32 else shards.empty(tiling, FP32)
 
 
 def _own_shard(part: jax.Array, tiling: Tiling) -> jax.Array:

@@ -14,6 +14,7 @@ from jzero.engine.state import shapes_of
 from jzero.errors import ConfigError, JzeroError
 from jzero.gpu.cards import Card, card_named
 from jzero.layout.layout import Layout, format_bytes
+from jzero.optim.phases import phases_of
 from jzero.paths import PyTree, is_function
 
 _PER_HOST = 8
@@ -47,6 +48,8 @@ def compile_step(
 ) -> CompiledStep:
     """Compiles `Engine.step` for `count` GPUs, eight to a host. It allocates no weights.
 
+    Of a 1-bit optimizer's phases, it returns the one that takes the most memory.
+
     Args:
         model, config, arguments: as for `initialize`.
         params: as for `Engine.init`. Only its shapes are read.
@@ -61,7 +64,9 @@ def compile_step(
             "there. Compile with cpu in its place: the same slices pass through the device."
         )
     engine = initialize(model, config=config, devices=_devices(card, count), **arguments)
-    compiled = engine.lower(engine.init(shapes), batch).compile()
+    state, phases = engine.init(shapes), phases_of(engine.config.optimizer)
+    each = (engine.lower(state, batch, phase.value).compile() for phase in phases)
+    compiled = max(each, key=planned_bytes)
     hlo = compiled.as_text() or ""
     # Given no concrete device in the program, JAX compiles for the CPU in silence.
     if "operation_queue_id" not in hlo:
