@@ -251,3 +251,24 @@ def test_tokens_and_answers_match_transformers(tmp_path):
     )
     options = {"chat_template": tagged, "return_assistant_tokens_mask": True}
     assert only[1].tolist() == theirs.apply_chat_template(messages, **options)["assistant_masks"]
+
+
+def test_an_input_that_the_first_record_lacks_is_read(tmp_path):
+    records = [
+        {"instruction": "a", "output": "b"},
+        {"instruction": "c", "input": "d", "output": "e"},
+    ]
+    path = write_records(tmp_path / "a.jsonl", records)
+    for fields in [(), "instruction,input,output"]:
+        found = [marked(tokenizer_in("bytes"), *one) for one in segments(path, fields=fields)]
+        assert found == ["a«b»", "c\n\nd«e»"]
+    with pytest.raises(InputError, match=r"field 'inptu'.* mean 'input'"):
+        feed(path=path, fields="instruction,inptu,output")
+
+
+def test_a_chat_stored_as_text_is_a_chat_and_a_null_prompt_is_refused(read):
+    assert read({"messages": json.dumps(TWO_ANSWERS)}) == ONE + SECOND
+    with pytest.raises(InputError, match="line 1: 'messages' is a text, and not JSON"):
+        read({"messages": repr(TWO_ANSWERS)})
+    with pytest.raises(InputError, match="line 1: 'prompt' is null"):
+        read({"prompt": None, "completion": "b"})

@@ -214,3 +214,10 @@ def test_megatron_pairs(tmp_path):
 def test_settings_at_odds(settings, message):
     with pytest.raises(ConfigError, match=message):
         feed(**settings)
+
+
+def test_a_readme_does_not_bring_the_test_split_into_training(tmp_path):
+    for name in ("train.txt", "test.txt", "README.md", "LICENSE"):
+        (tmp_path / name).write_text(name)
+    with pytest.warns(JzeroWarning, match="test.txt and 2 more is not for training"):
+        assert documents(".") == ["train.txt"]

@@ -20,6 +20,7 @@ Progress = Callable[[float], object]  # takes the bytes read since its last call
 _GZIP = b"\x1f\x8b"
 _TEST_SPLIT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|eval)(?![a-z])")
 _TRAIN_SPLIT = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|copying|citation", re.IGNORECASE)
 _RECORD_START = re.compile(r'\[?\s*\{\s*"[^"\n]+"\s*:')
 
 
@@ -160,13 +161,15 @@ def _chosen(
 
 
 def _without_test_split(folder: Path, files: list[File]) -> list[File]:
-    names = {file: str(file.path.relative_to(folder)).lower() for file in files}
-    training = [file for file in files if _TRAIN_SPLIT.search(names[file])]
-    testing = [file for file in files if _TEST_SPLIT.search(names[file])]
+    data = (file for file in files if not _ABOUT_THE_DATA.match(file.path.name))
+    names = {file: str(file.path.relative_to(folder)).lower() for file in data}
+    training = [file for file, name in names.items() if _TRAIN_SPLIT.search(name)]
+    testing = [file for file, name in names.items() if _TEST_SPLIT.search(name)]
     if not training or not testing or len(training) + len(testing) != len({*training, *testing}):
         return files
-    if len(training) + len(testing) != len(files):  # such as source code, with its tests
+    if len(training) + len(testing) != len(names):  # such as source code, with its tests
         return files
+    testing += (file for file in files if file not in names)
     warn(f"By name, {_some(testing)} is not for training. To evaluate, set data.held_out_path.")
     return training
 

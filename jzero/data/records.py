@@ -12,12 +12,11 @@ from jzero.errors import InputError, suggest
 Fields = tuple[str, ...]
 Message = dict[str, Any]
 
+_CHAT_FIELDS = ("messages", "conversations")
 USUAL_FIELDS: tuple[Fields, ...] = (
-    ("messages",),
-    ("conversations",),
+    *((name,) for name in _CHAT_FIELDS),
     ("prompt", "completion"),
     ("instruction", "input", "output"),
-    ("instruction", "output"),
     ("text",),
     ("content",),
 )
@@ -25,6 +24,7 @@ _BESIDE_A_CHAT = ("system", "tools")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant"}
 _DECODER = json.JSONDecoder(strict=False)  # a tab within a string stands for itself
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -127,8 +127,11 @@ def _parquet(file: File, fields: Fields | None, progress: Progress) -> Iterator[
 
 
 def fields_of(record: Record, choices: Sequence[Fields]) -> Fields:
-    """The first of `choices` that the record has, and if possible one that is not null."""
-    if present := [fields for fields in choices if set(fields) <= record.values.keys()]:
+    """The first of `choices` that the record has, and if possible one that is not null.
+
+    A record may lack the fields between the first and the last.
+    """
+    if present := [names for names in choices if {names[0], names[-1]} <= record.values.keys()]:
         return min(present, key=lambda fields: record.values[fields[-1]] is None)
     if len(choices) == 1:
         return choices[0]  # reading it will name the field
@@ -136,6 +139,16 @@ def fields_of(record: Record, choices: Sequence[Fields]) -> Fields:
         f"none of the fields {', '.join(record.values):.200} is known to hold text. Name it, as in "
         "--config.data.fields=body, or the prompt's and the answer's, as in question,answer."
     )
+
+
+def require_somewhere(records: Iterable[Record], field: str) -> None:
+    """A field that no record has is misspelt."""
+    seen: dict[str, None] = {}
+    for record in records:
+        if field in record.values:
+            return
+        seen |= dict.fromkeys(record.values)
+    raise InputError(f"No record has the field {field!r} of data.fields. {suggest(field, seen)}")
 
 
 def is_chat(record: Record, fields: Fields) -> bool:
@@ -151,11 +164,11 @@ def chat(record: Record, fields: Fields) -> Chat:
     prompt: list[Message] = []
     if len(fields) > 1:
         first = _value(record, fields[0])
-        if len(fields) == 2 and isinstance(first, list):
+        given = [name for name in fields[:-1] if record.values.get(name) not in (None, "")]
+        if len(given) == 1 and isinstance(first, list):
             prompt = _messages(record, first, fields[0])
         else:
-            given = [name for name in fields[:-1] if record.values.get(name) not in (None, "")]
-            parts = (document(record, name) for name in given)
+            parts = (document(record, name) for name in given or fields[:1])
             prompt = [{"role": "user", "content": "\n\n".join(parts)}]
     if len(fields) == 1 or isinstance(last, list):
         rest, is_plain = _messages(record, last, fields[-1]), False
@@ -176,7 +189,14 @@ def chat(record: Record, fields: Fields) -> Chat:
 def _value(record: Record, field: str) -> Any:
     if field not in record.values:
         raise record.error(f"there is no field {field!r}. {suggest(field, record.values)}")
-    return record.values[field]
+    value = record.values[field]
+    # Data that has been through a table holds each chat as one text.
+    if field in _CHAT_FIELDS and isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+        try:
+            return _DECODER.decode(value)
+        except (RecursionError, ValueError) as cause:
+            raise record.error(f"{field!r} is a text, and not JSON. Give a list.") from cause
+    return value
 
 
 def _text(record: Record, value: Any, what: str) -> str:

@@ -86,6 +86,9 @@ def _plans(found: Sequence[tuple[str, list[File]]], data: Data) -> list[_Plan]:
             f"data.fields is {','.join(data.fields)}, but none of the data has records with that. "
             "Check the names, or leave it out."
         )
+    named = [file for plan in plans if plan.fields == data.fields for file in plan.files]
+    for field in data.fields[1:-1]:
+        records.require_somewhere(itertools.chain(*map(records.read, named)), field)
     return plans
 
 
