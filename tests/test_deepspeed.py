@@ -13,7 +13,7 @@ from reference import ROOT
 
 import jzero
 from jzero import Config, ConfigError
-from jzero.config import deepspeed_keys, documents, files
+from jzero.config import deepspeed, deepspeed_keys, documents, files
 
 TINY = str(ROOT / "configs" / "tiny.py")
 DEEPSPEED = {
@@ -79,8 +79,8 @@ def test_deepspeed_file_as_people_write_it(encoding, tmp_path):
         ({"fp16": True}, "fp16 is True. It must be a block"),
         ({"gradient_clipping": {"norm": 1}}, "gradient_clipping is a block"),
         (
-            {"train_batch_size": "SIZE,", "steps_per_print": 0},
-            "size is 'SIZE'.* steps_per_print is 0",
+            {"train_batch_size": "SIZE,", "gradient_clipping": -1},
+            "size is 'SIZE'.* gradient_clipping is -1",
         ),
         ({"bfloat16": {"enabled": False}, "bf16": {"enabled": True}}, "bf16.enabled differ"),
         (
@@ -166,6 +166,21 @@ def test_auto_that_a_training_config_leaves_out_takes_a_default_and_says_so(tmp_
     assert "scheduler.params.total_num_steps" in Config.from_deepspeed(content).unfilled
 
 
+def test_auto_accumulation_that_decides_the_batch_is_not_guessed_in_silence():
+    content = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": "auto"}
+    content["gradient_clipping"] = 0
+    assert Config.from_deepspeed(content).unfilled == ("gradient_accumulation_steps",)
+    assert not Config.from_deepspeed(content, batch={"size": 8}).unfilled
+    with pytest.warns(jzero.JzeroWarning, match="gradient_accumulation_steps=1"):
+        assert not deepspeed.translate(content, base={})["unfilled"]
+
+
+@pytest.mark.parametrize("every", [0, float("inf"), "Infinity"])
+def test_steps_per_print_is_never_a_reason_to_refuse(every):
+    with pytest.warns(jzero.JzeroWarning, match="no effect .*steps_per_print"):
+        assert Config.from_deepspeed(DEEPSPEED | {"steps_per_print": every}).log == Config().log
+
+
 def test_changed_default_is_followed_and_said_once():
     with pytest.warns(jzero.JzeroWarning, match="gradient_clipping") as caught:
         assert Config.from_deepspeed({"train_batch_size": 8}).clip_norm == 1
@@ -223,6 +238,8 @@ NVME = {"device": "NVMe", "nvme_path": "/swap"}
             {"scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto"}}},
             {"optimizer.lr": 3e-4},
         ),
+        ({"fp16": {"enabled": True, "min_loss_scale": 1e-10}}, {"loss_scale.minimum": 2**-24}),
+        ({"steps_per_print": "2e3"}, {"log.every": 2000}),
         ({"communication_data_type": "float32"}, {"precision.reduce_dtype": "fp32"}),
         ({"amp": {"opt_level": "O1"}, "compression_training": {"a": {"enabled": False}}}, {}),
         (
@@ -246,6 +263,7 @@ def test_key_is_honoured(content, settings):
         (zero(stage=2, zero_quantized_weights=True), "only at stage 3"),
         (zero(stage=2, offload_optimizer={"devcie": "cpu"}), "mean .*offload_optimizer.device'"),
         ({"pipeline": {"partition": "type:Block"}}, "no effect in jzero: pipeline.partition"),
+        (zero(stage=2, stage3_param_persistence_threshold=10), "no effect .*persistence"),
         ({"overlap_comm": True}, "mean 'zero_optimization.overlap_comm'"),
         (zero(stage=2, sub_group_size=1), "no effect in jzero: zero_optimization.sub_group_size"),
     ],

@@ -152,6 +152,13 @@ class _Reader:
         if not sizes & written and not any(map(self.given.get, sizes)):
             missing = [key for key in autos if keys.BATCH[key] not in self.given]
             self.unfilled += dict.fromkeys(["train_batch_size", *missing])
+        key = "gradient_accumulation_steps"
+        is_decided = any(map(self.final, ["batch.size", "batch.accumulation"]))
+        if key in autos and "batch.micro" in written and not is_decided:
+            if self.defaults:
+                self.defaulted.append(f"{key}=1")
+            else:
+                self.unfilled.append(key)
 
     def read_clipping(self) -> None:
         key, old = "gradient_clipping", "optimizer.params.max_grad_norm"
@@ -176,6 +183,9 @@ class _Reader:
         if not isinstance(file.unread.get("zero_optimization", {}), Mapping):  # the old switch
             file.unread[f"{_ZERO}stage"] = int(file.take_as("zero_optimization", bool, False))
         self.carry("zero.stage", f"{_ZERO}stage")
+        key = f"{_ZERO}stage3_param_persistence_threshold"
+        if self.final("zero.stage") != 3 and file.take(key) is not None:
+            file.idle.append(key)
         for key, name in keys.TUNABLE.items():
             self.tune(name, key)
         cap = file.take_as(key := f"{_ZERO}stage3_model_persistence_threshold", int)
@@ -289,8 +299,9 @@ class _Reader:
 
     def read_loss_scale(self, is_on: bool) -> None:
         file, key = self.file, "fp16.min_loss_scale"
-        if str(file.unread.get(key)) in ("0", "0.0"):
-            file.unread[key] = _FIELDS["loss_scale.minimum"].metadata["least"]
+        least = _FIELDS["loss_scale.minimum"].metadata["least"]
+        if is_on and (lowest := file.take_as(key, float)) is not None:
+            file.unread[key] = least if 0 <= lowest < least else lowest
         for key, name in keys.LOSS_SCALE.items():
             if is_on:
                 self.tune(f"loss_scale.{name}", f"fp16.{key}")
@@ -367,6 +378,11 @@ class _Reader:
             self.carry(target, f"scheduler.params.{key}", required=key in keys.REQUIRED)
 
     def read_monitors(self) -> None:
+        if not is_auto(every := self.file.take(key := "steps_per_print", "auto")):
+            try:
+                self.settings["log.every"] = checked(_FIELDS["log.every"], every, key)
+            except ConfigError:  # Hugging Face's trainers write infinity, to silence DeepSpeed
+                self.file.idle.append(key)
         for block, name in keys.MONITORS.items():
             switch = self.file.take_as(f"{block}.enabled", bool)
             if block == "wandb":

@@ -12,7 +12,6 @@ BATCH = {
 
 # DeepSpeed's key -> jzero's setting, for keys whose "auto" only asks for a sensible default.
 TUNABLE = {
-    "steps_per_print": "log.every",
     "zero_optimization.stage3_param_persistence_threshold": "zero.keep_whole_below",
     "pipeline.stages": "pipeline.stages",
     "pipeline.schedule": "pipeline.schedule",
