@@ -185,3 +185,12 @@ def test_python_config_with_an_argument_and_one_that_holds_itself(tmp_path):
         files.load(f"{tmp_path / 'run.py'}:loop")
     with pytest.raises(ConfigError, match="is a DeepSpeed config"):
         files.load(str(ROOT / "configs" / "onebit_adam.json"))
+
+
+def test_flag_that_names_another_model_is_not_lost_in_the_files_choice():
+    with pytest.raises(ConfigError, match=r"add --config\.model\.pretrained=None"):
+        files.load("lora", overrides={"model.name": "gpt2-tiny"})
+    both = {"model.name": "llama-tiny", "model.pretrained": "None"}
+    assert files.load("lora", overrides=both).model.pretrained is None
+    with pytest.warns(jzero.JzeroWarning, match="tokenizer is still openai-community/gpt2"):
+        files.load("gpt2_124m", overrides={"model.pretrained": "another"})

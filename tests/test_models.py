@@ -206,6 +206,7 @@ def test_split_bf16_files_without_the_prefix(folder):
         ({"intermediate_size": 50}, r"shape \(24, 52\), but config.json implies \(24, 50\)"),
         ({"num_key_value_heads": 3}, "4 heads do not split"),
         ({"hidden_size": "wide"}, "mistyped"),
+        ({"rope_parameters": {"rope_theta": "high"}}, "mistyped"),
     ],
 )
 def test_unusable_model_is_refused_by_name(folder, changes, message):

@@ -196,7 +196,7 @@ def written(value: Any) -> str:
         return value
     if type(value) is float and math.isinf(value):
         return "1e999" if value > 0 else "-1e999"
-    if value is None or type(value) in (bool, int, float, str, bytes):
+    if value is None or type(value) in (bool, int, float, complex, str, bytes):
         return repr(value)
     if type(value) is list:
         return f"[{', '.join(map(written, value))}]"

@@ -46,6 +46,7 @@ def load(
     layers.append(changes)
     settings |= changes
     ranks = {name: rank for rank, layer in enumerate(layers) for name in layer}
+    _check_model(settings, ranks)
     while True:
         try:
             return Config.from_dict(documents.nest(settings))
@@ -55,6 +56,23 @@ def load(
                 raise
             del settings[error.name]
             warn(f"With {error.because}={settings.get(error.because)}, {error.name} has no effect.")
+
+
+def _check_model(settings: Settings, ranks: Mapping[str, int]) -> None:
+    """One file's choice of a model must not pass over, or inherit, another's in silence."""
+    for name in ("model.pretrained", "model.factory"):
+        if settings.get(name) and ranks.get("model.name", -1) > ranks[name]:
+            raise ConfigError(
+                f"model.name={settings['model.name']} has no effect with {name}={settings[name]}. "
+                f"Leave it out, or add --config.{name}=None."
+            )
+    model, tokenizer = settings.get("model.pretrained"), settings.get("data.tokenizer")
+    is_inherited = tokenizer and ranks["data.tokenizer"] < ranks.get("model.pretrained", -1)
+    if model and is_inherited and model != tokenizer:
+        warn(
+            f"model.pretrained is now {model}, but data.tokenizer is still {tokenizer}. "
+            "For the model's own tokenizer, add --config.data.tokenizer=None."
+        )
 
 
 def shipped() -> dict[str, Path]:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from jzero.errors import InputError, warn
+from jzero.errors import InputError, JzeroError, warn
 from jzero.models import hf_formats, hub, lora
 from jzero.models.decoder import Decoder
 from jzero.paths import PyTree, is_under, leaf_paths
@@ -34,7 +34,9 @@ def architecture(source: hub.Source) -> Decoder:
     try:
         model = hf_formats.read_config(hub.read_json(path))
         model.param_shapes()
-    except (KeyError, TypeError, AttributeError) as cause:
+    except JzeroError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as cause:
         raise InputError(f"{path} has a missing or mistyped value: {cause}") from cause
     return model
 
