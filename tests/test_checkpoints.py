@@ -1,5 +1,6 @@
 """`jzero.save` and `jzero.restore`."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -377,6 +378,50 @@ def test_folders_that_are_no_checkpoint(saved, tmp_path):
     with pytest.raises(jzero.InputError, match="exists and is no checkpoint"):
         jzero.save(tmp_path, engine, state)
     assert (tmp_path / "step-2" / "notes").exists()
+
+
+def test_odd_characters_in_a_path(saved, tmp_path, monkeypatch):
+    from etils.epath import gpath
+
+    _, engine, state = saved
+    monkeypatch.chdir(tmp_path)
+    for folder, message in [
+        ("a\\b", "has a backslash"),
+        ("a.__lock/b", "ends in .__lock"),
+        ("a\udcff", "not UTF-8"),
+        ("gs://bucket/run", "gs:// is a URL"),
+    ]:
+        with pytest.raises(jzero.InputError, match=message):
+            jzero.save(folder, engine, state)
+        with pytest.raises(jzero.InputError, match=message):
+            jzero.restore(folder, engine, PARAMS)
+    assert names_in(tmp_path) == []
+    # As if the folder lay in /s3 or /hf, which are buckets to Orbax's paths.
+    monkeypatch.setattr(gpath, "_URI_SCHEMES", {tmp_path.resolve().parts[1]})
+    path = jzero.save("a b?c#d%20[é]*:", engine, state)
+    chex.assert_trees_all_equal(jzero.restore(path.parent, engine, PARAMS), state)
+
+
+def test_lora_starts_from_a_checkpoint_of_the_bare_model(tmp_path):
+    model = jzero.models.named("llama-tiny", layers=1, hf_extras={"labels": {2: "a", 10: "b"}})
+    params = normal(0, jax.tree.map(lambda x: x.shape, shapes_of(model)))
+    engine = make_engine(model, optax.sgd(0.1), devices=1)
+    path = jzero.save(tmp_path / "bare", engine, engine.init(params))
+    other = make_engine(dataclasses.replace(model, rope_theta=7.0), optax.sgd(0.1), devices=1)
+    with pytest.warns(jzero.JzeroWarning, match=r"model: rope_theta is \S+ there and 7.0 here\."):
+        jzero.restore(path, other, params)
+
+    adapted, expected = jzero.models.with_lora(model, params, rank=2, seed=engine.config.seed)
+    engine = make_engine(adapted, optax.sgd(0.1), devices=3)
+    state = jzero.restore(path, engine, adapted.init, weights_only=True)
+    chex.assert_trees_all_equal(engine.params(state), expected)
+    with pytest.raises(jzero.InputError, match="lora_a' is absent there"):
+        jzero.restore(path, engine, adapted.init)
+
+    path = jzero.save(tmp_path / "adapted", engine, state)
+    louder = dataclasses.replace(adapted, lora=dataclasses.replace(adapted.lora, alpha=8))
+    with pytest.warns(jzero.JzeroWarning, match="lora.rank is 1.0 there and 4.0 here"):
+        jzero.restore(path, make_engine(louder, optax.sgd(0.1), devices=1), adapted.init)
 
 
 def test_checkpoints_page(tmp_path, monkeypatch):

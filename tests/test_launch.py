@@ -169,6 +169,14 @@ def test_launch_names_the_one_that_failed_and_ends_the_rest(capfd, monkeypatch):
     assert shown.count("process 1 exited with code 7") == shown.count("process 0 did not end") == 2
 
 
+def test_launch_names_a_frozen_process_first_and_does_not_wait_for_it(capfd, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jzero.processes.launcher._GRACE_SECONDS", 1000)
+    stopped = "until grep -qs stopped /proc/$(cat pid)/status; do sleep 0.05; done"
+    assert launch(f"[ $RANK = 1 ] && echo $$ > pid && kill -STOP $$; {stopped}; exit 7") == 7
+    assert "process 1 is frozen" in capfd.readouterr().err.partition("process 0 exited")[0]
+
+
 def test_launch_does_not_restart_after_bad_input_or_a_signal(capfd):
     assert launch("exit 2", "--restarts=3") == 2
     stopped = 'trap "exit 75" TERM; [ $RANK = 0 ] || { sleep 0.3; kill $PPID; }; sleep 100 & wait'

@@ -281,6 +281,31 @@ def test_weights_from_another_run(tmp_path, unbroken):
     np.testing.assert_array_equal(tensor(tmp_path / "checkpoints" / "step-1"), tensor(source))
 
 
+@pytest.mark.filterwarnings("always::jzero.errors.JzeroWarning")
+def test_lora_on_the_weights_of_another_run(tmp_path, unbroken, capsys):
+    changes = {"steps": 1, "lora.rank": 2, "checkpoint.weights_from": unbroken}
+    assert main(arguments(tmp_path, changes)) == 0
+    np.testing.assert_array_equal(tensor(series.find(tmp_path)), tensor(series.find(unbroken)))
+    assert tensor(series.find(tmp_path), "params/blocks/mlp/up/lora_b").any()
+    assert main(["export", str(tmp_path), str(tmp_path / "adapter"), "--adapter"]) == 0
+    assert "the adapter fits only the frozen model" in capsys.readouterr().err
+
+
+def test_a_folder_that_takes_no_checkpoint_is_refused_before_training(tmp_path, capsys):
+    (tmp_path / "checkpoints").symlink_to(tmp_path / "unmounted")
+    assert [main(arguments(folder)) for folder in (tmp_path / "a\\b", tmp_path)] == [2, 2]
+    assert re.search("a backslash.*Cannot make a checkpoint", capsys.readouterr().err, re.S)
+    assert {path.name for path in tmp_path.iterdir()} == {"checkpoints", "lock"}
+
+
+@pytest.mark.filterwarnings("always::jzero.errors.JzeroWarning")
+def test_epochs_at_another_batch_size_do_not_end_early_in_silence(run, capsys):
+    assert main(arguments(run, {"steps": None, "data.epochs": 1e-6, "batch.size": 256})) == 0
+    shown = capsys.readouterr()
+    assert "ends after 128 rows, not 256" in shown.err
+    assert "raise --config.data.epochs" in shown.out
+
+
 def test_a_run_goes_on_from_nvme_without_a_sample(run, tmp_path, monkeypatch, capsys):
     monkeypatch.delenv(limits.HOST_LIMIT, raising=False)
     changes = {"steps": 17, "zero.stage": 3, "log.sample_tokens": 2, "offload.nvme_path": tmp_path}

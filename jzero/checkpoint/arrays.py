@@ -16,15 +16,39 @@ import jax.numpy as jnp
 import tensorstore
 
 from jzero.checkpoint.boxes import Index
+from jzero.errors import InputError
 
 # The files are synced together at the end. No two processes write one, so they need no locks.
 _CONTEXT = {"file_io_sync": False, "file_io_locking": {"mode": "none"}}
+# TensorStore takes a backslash for a slash, and refuses the other two.
+_UNUSABLE = {
+    "a backslash": r"\\",
+    "a name that ends in .__lock": r"\.__lock(/|$)",
+    "bytes that are not UTF-8": r"[\ud800-\udfff]",
+}
 
 
 class Form(NamedTuple):
     shape: Sequence[int]
     dtype: str
     chunk: Sequence[int]
+
+
+def require_usable(folder: Path) -> None:
+    """Refuses a path under which the arrays would not end up where the user means."""
+    # `Path` turns gs://bucket into a local folder named "gs:", which is lost with its machine.
+    if scheme := re.match(r"(\w{2,}):/", str(folder)):
+        raise InputError(
+            f"Checkpoints need a file system, and {scheme[1]}:// is a URL. "
+            "Mount the storage, and give its path."
+        )
+    path = os.path.realpath(folder)
+    for what, pattern in _UNUSABLE.items():
+        if re.search(pattern, path):
+            raise InputError(
+                f"Checkpoints cannot be kept in {path!r}, since the path has {what}. "
+                "Rename that folder, or choose another."
+            )
 
 
 def chunk_file(index: Index) -> str:
@@ -61,7 +85,8 @@ def describe(folder: Path, forms: Mapping[str, Form]) -> None:
         ),
     )
     shapes = {key: jax.ShapeDtypeStruct(form.shape, form.dtype) for key, form in forms.items()}
-    handler.save(epath.Path(folder.resolve()), args=ocp.args.PyTreeSave(shapes))
+    # Without the "/..", epath would take a folder in /gs, /s3, /az or /hf for a bucket.
+    handler.save(epath.Path(f"/..{folder.resolve()}"), args=ocp.args.PyTreeSave(shapes))
 
 
 def root_cause(error: BaseException) -> str:

@@ -24,6 +24,11 @@ def export(stored: Stored, folder: Path, adapter: bool = False) -> None:
     params = {k.removeprefix(PARAMS): np.asarray(x, np.float32) for k, x in stored.read(names)}
     if adapter:
         huggingface.save_adapter(folder, model, params, stored.config.get("model.pretrained"))
+        if source := stored.config.get("checkpoint.weights_from"):
+            warn(
+                f"This run started from the weights of {source}, so the adapter fits only the "
+                "frozen model in there. If that is not model.pretrained, export without --adapter."
+            )
     else:
         huggingface.save_pretrained(folder, model, params)
     if tokenizer:

@@ -77,7 +77,8 @@ def complete(
         "tensors": tensors,
         "files": dict(sorted(files.items())),
     }
-    manifest["crc32"] = _manifest_crc32(manifest)
+    # Of what a reader will see: keys that are numbers come back as text, which sorts differently.
+    manifest["crc32"] = _manifest_crc32(json.loads(json.dumps(manifest)))
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     for path in {folder / MANIFEST, *(folder / up for name in files for up in Path(name).parents)}:
         sync(path)
@@ -91,6 +92,7 @@ class Stored:
 
     def __init__(self, folder: Path, check_files: bool = True) -> None:
         self.folder = folder
+        arrays.require_usable(folder)
         with self._reading():
             manifest = self._read_manifest()
             self._files: dict[str, list[Any]] = manifest["files"]

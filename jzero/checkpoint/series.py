@@ -7,7 +7,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from jzero.checkpoint import files
+from jzero.checkpoint import arrays, files
 from jzero.errors import InputError
 from jzero.text import expanded
 
@@ -24,6 +24,7 @@ def by_step(folder: Path) -> dict[int, Path]:
 def find(source: str | os.PathLike[str]) -> Path:
     """The checkpoint that a user means: this one, or the newest of a series or a work directory."""
     folder = expanded(source)
+    arrays.require_usable(folder)
     if found := by_step(folder) or by_step(folder / IN_WORKDIR):
         return found[max(found)]
     if _is_checkpoint(folder):
@@ -36,6 +37,7 @@ def find(source: str | os.PathLike[str]) -> Path:
 
 def begin(folder: Path, step: int) -> Path:
     """An empty folder to write a checkpoint in, for `commit` or `discard`."""
+    arrays.require_usable(folder)
     final = folder / f"step-{step}"
     if final.exists() and not _is_checkpoint(final):
         raise InputError(f"{final} exists and is no checkpoint. Move it, or save elsewhere.")
@@ -45,6 +47,19 @@ def begin(folder: Path, step: int) -> Path:
     for path in new:
         files.sync(path.parent)
     return partial
+
+
+def require_writable(folder: Path) -> None:
+    """So that a run does not find out at its first save, after half an hour of training."""
+    try:
+        folder.mkdir(exist_ok=True)
+        (probe := _partial(folder / "step-0")).mkdir()
+        probe.rmdir()
+    except OSError as cause:
+        raise InputError(
+            f"Cannot make a checkpoint in {folder}: {cause.strerror}. Make it a folder that you "
+            "may write to, or choose another --workdir."
+        ) from cause
 
 
 def commit(partial: Path) -> Path:

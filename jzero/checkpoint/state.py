@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jzero.checkpoint import series, shards
+from jzero.checkpoint import boxes, series, shards
 from jzero.checkpoint.files import OPTIMIZER, PARAMS, DamagedError, Facts, Stored
 from jzero.checkpoint.writing import Save
 from jzero.config.deepspeed import flatten
@@ -25,7 +25,7 @@ from jzero.engine.program import Program
 from jzero.engine.state import State, best_copies, is_key, shapes_of
 from jzero.errors import InputError, warn
 from jzero.layout.tiling import Tiling
-from jzero.models import hf_formats
+from jzero.models import hf_formats, lora
 from jzero.models.decoder import Decoder
 from jzero.offload.limits import warn_of_limits
 from jzero.optim.loss_scale import LossScaler, ScaleState
@@ -64,7 +64,8 @@ def restore(folder: Folder, engine: Engine, params: PyTree, *, weights_only: boo
         folder: one checkpoint, or a folder of them or a work directory, for the newest.
         engine: has the saved model and optimizer, and any stage, precision and devices.
         params: as for `engine.init`. Only its shapes are read.
-        weights_only: start at step 0 with a fresh optimizer, which may be another one.
+        weights_only: start at step 0 with a fresh optimizer, which may be another one. A model
+            with LoRA may also start from a checkpoint without.
     """
     job.agree(_RESTORE, {"the folder": os.fspath(folder), "weights_only": weights_only})
     checkpoint = Path(job.first(_RESTORE, lambda: str(series.find(folder))))
@@ -105,12 +106,13 @@ def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = Fa
     names = _names(program)
     trees: Any = map(_saved_part, (names, abstract, program.tilings))
     wanted = {name: _kind(array, tiling.shape) for name, array, tiling in zip(*trees, strict=True)}
-    _require_same_model(stored, wanted, model)
+    new = _new_adapters(stored, model, engine.config.seed) if weights_only else {}
+    _require_same_model(stored, {k: kind for k, kind in wanted.items() if k not in new}, model)
     warn_of_limits(program.layout)
     job.each(_RESTORE, program.keeper.require_room)
     if weights_only:
         parts = ((tree.weights, tree.master) for tree in (names, abstract, program.tilings))
-        return program.start(*_place(stored, program, *parts))
+        return program.start(*_place(stored, program, *parts, new=new))
     _require_same_optimizer(stored, wanted, engine.config)
     trees = names, abstract, program.tilings
     if names.buffers and all(name in stored.tensors for name in names.buffers.values()):
@@ -201,6 +203,18 @@ def _room_for_copies(array: Any) -> float:
     return array.nbytes / 4 if is_on_host else array.nbytes
 
 
+def _new_adapters(stored: Stored, model: Decoder | None, seed: int) -> dict[str, np.ndarray]:
+    """LoRA's first weights, as `with_lora` makes them, if the checkpoint is of the bare model."""
+    if model is None or model.lora is None or not all(map(model.is_frozen, stored.tensors)):
+        return {}
+
+    def adapters(key: jax.Array) -> dict[str, jax.Array]:
+        leaves = lora.by_path(model.init(key))
+        return {PARAMS + path: x for path, x in leaves.items() if not model.is_frozen(path)}
+
+    return jax.device_get(jax.jit(adapters)(jax.random.key(seed)))
+
+
 def _together(checkpoint: Path, read: Callable[[], T]) -> T:
     """Each process reads other chunks, and all must hear of the damage that one finds."""
     results = []
@@ -218,8 +232,14 @@ def _together(checkpoint: Path, read: Callable[[], T]) -> T:
 
 
 def _place(
-    stored: Stored, program: Program, names: PyTree, abstract: PyTree, tilings: PyTree
+    stored: Stored,
+    program: Program,
+    names: PyTree,
+    abstract: PyTree,
+    tilings: PyTree,
+    new: Mapping[str, np.ndarray] | None = None,
 ) -> PyTree:
+    """`new` has the tensors that do not come from the checkpoint."""
     leaves, tree = jax.tree.flatten(abstract)
     places = collections.defaultdict[str, dict[int, Tiling]](dict)
     pairs = zip(jax.tree.leaves(names), jax.tree.leaves(tilings), strict=True)
@@ -231,7 +251,12 @@ def _place(
             index: shards.Blank(_as_data(leaves[index]), leaves[index].sharding, tiling)
             for index, tiling in places[name].items()
         }
-        stored.fill(name, [piece for blank in blanks.values() for piece in blank.pieces])
+        pieces = [piece for blank in blanks.values() for piece in blank.pieces]
+        if new and name in new:
+            for piece in pieces:
+                boxes.copy((boxes.whole(new[name].shape), new[name]), piece)
+        else:
+            stored.fill(name, pieces)
         for index, blank in blanks.items():
             like, array = leaves[index], blank.place()
             if is_key(like):
@@ -272,12 +297,34 @@ def _require_same_model(stored: Stored, wanted: dict[str, str], model: Decoder |
     changes = _differences(stored, wanted, PARAMS)
     if not changes and model is not None and stored.model is not None:
         # No shape tells how the attention's columns split into heads.
-        heads = hf_formats.read_config(stored.model).heads
-        changes = "" if heads == model.heads else f"it has {heads} heads, not {model.heads}"
+        saved = hf_formats.read_config(stored.model)
+        if saved.heads != model.heads:
+            changes = f"it has {saved.heads} heads, not {model.heads}"
+        else:
+            _warn_of_other_options(stored, saved, model)
     if changes:
         raise InputError(
             f"The checkpoint {stored.folder} is of another model: {changes}. "
             "Use the model that was saved, or give this run a folder of its own."
+        )
+
+
+def _warn_of_other_options(stored: Stored, saved: Decoder, model: Decoder) -> None:
+    """Those that no shape shows, and that change what the weights compute. It may be meant."""
+    if (description := _description(model)) is None:
+        return
+    here = hf_formats.read_config(description)  # so that both spell their defaults alike
+    pairs = {
+        field.name: (getattr(saved, field.name, None), getattr(here, field.name))
+        for field in dataclasses.fields(here)
+        if field.compare and not field.name.endswith(("dropout", "max_length", "lora"))
+    }
+    if saved.lora and here.lora:
+        pairs["lora.alpha / lora.rank"] = saved.lora.scale, here.lora.scale
+    if changes := [f"{k} is {a} there and {b} here" for k, (a, b) in pairs.items() if a != b]:
+        warn(
+            f"The weights of {stored.folder} fit, but give other outputs in this model: "
+            f"{'; '.join(changes)}. Unless you mean that, use the saved values."
         )
 
 

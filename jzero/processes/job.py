@@ -164,12 +164,13 @@ def _is_too_late() -> bool:
 
 def _start_jax(settings: Processes, **where: Any) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    # A little later than the hub, whose message is the better one. JAX alone sees a frozen process.
+    # A little later than the hub, whose message is the better one. But only JAX's heartbeat tells
+    # of a frozen process, and the abort that follows takes some seconds more.
     seconds = max(1, round(1.1 * patience(settings)))
     try:
         jax.distributed.initialize(
             initialization_timeout=seconds,
-            heartbeat_timeout_seconds=seconds,
+            heartbeat_timeout_seconds=max(1, round(patience(settings))),
             shutdown_timeout_seconds=seconds,
             **where,
         )

@@ -91,21 +91,35 @@ def _watch(processes: Sequence[Process]) -> int:
     while True:
         codes = [process.poll() for process in processes]
         failed |= {rank: code for rank, code in enumerate(codes) if code}
-        if None not in codes or time.monotonic() > deadline:
-            break
+        left = [rank for rank, code in enumerate(codes) if code is None]
+        frozen = [rank for rank in left if _is_stopped(processes[rank])]
         if set(failed.values()) - {RUN_AGAIN}:
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            grace = 0 if left == frozen else _GRACE_SECONDS
+            deadline = min(deadline, time.monotonic() + grace)
+        if not left or time.monotonic() >= deadline:
+            break
         time.sleep(0.05)
     if not failed:
         return 0
+    for rank in frozen:  # first, since JAX aborts the others for it
+        _say(f"process {rank} is frozen, as by SIGSTOP, and is killed")
     rank = min(failed, key=lambda rank: failed[rank] in (BYSTANDER, RUN_AGAIN))
     if (code := failed[rank]) < 0:
         _say(f"process {rank} was ended by signal {-code} ({signal.strsignal(-code)})")
     elif code not in (BYSTANDER, RUN_AGAIN):
         _say(f"process {rank} exited with code {code}")
-    for rank in (rank for rank, theirs in enumerate(codes) if theirs is None):
+    for rank in (rank for rank in left if rank not in frozen):
         _say(f"process {rank} did not end by itself, and is killed")
     return code if code > 0 else 128 - code
+
+
+def _is_stopped(process: Process) -> bool:
+    if not hasattr(os, "waitid"):  # macOS, before Python 3.13
+        return False
+    try:
+        return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:  # it has just ended
+        return False
 
 
 def _signal(process: Process, number: int) -> None:

@@ -12,12 +12,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jzero import models
-from jzero.checkpoint import series
+from jzero.checkpoint import arrays, series
 from jzero.checkpoint.state import start_save
 from jzero.config.schema import Config
 from jzero.engine.batches import from_own_rows, own_rows
 from jzero.engine.engine import Engine, Metrics
 from jzero.engine.state import State, to_host
+from jzero.errors import warn
 from jzero.layout.mesh import DATA
 from jzero.models import tokens
 from jzero.models.tokens import Batch
@@ -31,8 +32,9 @@ _PROMPT_TOKENS = 16
 
 def train(config: Config, workdir: Path, profiled: range = range(0)) -> bool:
     """Trains, or goes on from a checkpoint. False means that a signal stopped it, after a save."""
+    arrays.require_usable(folder := workdir / series.IN_WORKDIR)
     given, params = inputs.load(config)
-    engine, feed, folder = given.engine, given.feed, workdir / series.IN_WORKDIR
+    engine, feed = given.engine, given.feed
     job.agree("start-up", {"--workdir": str(workdir), "the data's checksum": feed.checksum})
 
     with contextlib.ExitStack() as held:
@@ -42,16 +44,25 @@ def train(config: Config, workdir: Path, profiled: range = range(0)) -> bool:
         state, rows = resume.first_state(folder, engine, params, feed.checksum)
         del params  # the host's copy
         done = int(state.step)
+        rows = done * feed.size if rows is None else rows
+        limit = "steps" if feed.steps == config.steps else "data.epochs"
+        if limit != "steps" and rows != done * feed.size:
+            total = rows + max(feed.steps - done, 0) * feed.size
+            warn(
+                f"data.epochs counts all steps at today's batch size, but the first {done:,} had "
+                f"another. So the run ends after {total:,} rows, not {feed.steps * feed.size:,}. "
+                "To choose its end, set steps in place of data.epochs."
+            )
         if done >= feed.steps:
-            print(f"This run is finished, at step {done}. To train on, raise --config.steps.")
+            print(f"This run is finished, at step {done}. To train on, raise --config.{limit}.")
             return True
+        job.first("start-up", lambda: series.require_writable(folder))
         profile = held.enter_context(Profile(workdir, profiled, range(done + 1, feed.steps + 1)))
         if job.is_first():
             inputs.write_config(workdir, config)
             summary.write(workdir, engine, costs)
         print(feed.describe())
         print(engine.layout, *costs.lines, sep="\n", flush=True)
-        rows = done * feed.size if rows is None else rows
         split = NamedSharding(engine.layout.mesh, PartitionSpec(DATA))
         stop = held.enter_context(guards.StopSignals())
         log = logs.Logs(workdir, done, engine.config) if job.is_first() else None
