@@ -301,6 +301,11 @@ def test_another_model_or_optimizer_is_refused(saved, params, optimizer, message
         jzero.restore(saved[0], make_engine(MLP, optimizer), params)
 
 
+def test_another_kind_of_random_key_is_refused(saved):
+    with jax.default_prng_impl("rbg"), pytest.raises(jzero.InputError, match="kind of random key"):
+        jzero.restore(saved[0], make_engine(MLP, ADAM), PARAMS)
+
+
 def test_a_flipped_bit_is_caught(saved, copy):
     flip_a_bit(copy, "params/layers/w")
     with pytest.raises(jzero.InputError, match="'params/layers/w' fails its checksum"):

@@ -105,7 +105,9 @@ def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = Fa
     program, model = _inside(engine)
     names = _names(program)
     trees: Any = map(_saved_part, (names, abstract, program.tilings))
-    wanted = {name: _kind(array, tiling.shape) for name, array, tiling in zip(*trees, strict=True)}
+    wanted = {
+        name: _kind(x, shards.true_shape(x, tiling)) for name, x, tiling in zip(*trees, strict=True)
+    }
     new = _new_adapters(stored, model, engine.config.seed) if weights_only else {}
     _require_same_model(stored, {k: kind for k, kind in wanted.items() if k not in new}, model)
     warn_of_limits(program.layout)
@@ -114,6 +116,11 @@ def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = Fa
         parts = ((tree.weights, tree.master) for tree in (names, abstract, program.tilings))
         return program.start(*_place(stored, program, *parts, new=new))
     _require_same_optimizer(stored, wanted, engine.config)
+    if changes := _differences(stored, wanted, names.key):
+        raise InputError(
+            f"The checkpoint {stored.folder} has another kind of random key: {changes}. "
+            "Set jax_default_prng_impl as it was, or load the weights alone."
+        )
     trees = names, abstract, program.tilings
     if names.buffers and all(name in stored.tensors for name in names.buffers.values()):
         state = _place(stored, program, *trees)
@@ -237,6 +244,7 @@ def _place(
     names: PyTree,
     abstract: PyTree,
     tilings: PyTree,
+    *,
     new: Mapping[str, np.ndarray] | None = None,
 ) -> PyTree:
     """`new` has the tensors that do not come from the checkpoint."""
