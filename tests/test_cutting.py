@@ -2,6 +2,7 @@
 
 import random
 import re
+from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -276,6 +277,14 @@ def test_memory_of_layers_that_all_differ():
     shapes = {"in": shaped(5, 256), "layers": [shaped(256 + 8 * i, 264 + 8 * i) for i in range(20)]}
     loss_fn = residual(lambda w, x, _: jnp.tanh(x @ w))
     assert 1 <= over_formula(loss_fn, shapes, {"x": shaped(16, 5)}) <= 1.4
+
+
+@pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="needs the gpu-compiler extra")
+def test_gpu_fetches_offloaded_leaves_one_after_another():
+    shapes = {"in": shaped(5, 4096), "layers": [shaped(4096, 4096)] * 12}
+    config = jzero.Config(zero={"stage": 3}, offload=offloaded("cpu", 3), clip_norm=1)
+    step = jzero.gpu.compile_step(residual(), shapes, {"x": shaped(8, 5)}, config=config)
+    assert step.device_bytes < 8 * 4 * 4096**2  # of the 48 such arrays on the host
 
 
 def test_model_is_compiled_once_whatever_its_depth():

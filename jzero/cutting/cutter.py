@@ -135,7 +135,7 @@ class Cutter:
         """What the paths of a segment's weights, or of its first and last layer's, start with."""
 
         def common(parts: Sequence[Part]) -> str:
-            paths = list(dict.fromkeys(self._paths[part.leaf] for part in parts))
+            paths = list(dict.fromkeys(self._paths[part.leaf] or "params" for part in parts))
             # A flat dict has its structure in names such as "h.0.mlp".
             columns = zip(*(re.split("([/.])", path) for path in paths), strict=False)
             shared = itertools.takewhile(lambda column: len(set(column)) == 1, columns)

@@ -98,6 +98,7 @@ class Regrouping:
         done: Gradients = {}
         terms = collections.defaultdict(list)
         stacks: dict[int, jax.Array] = {}
+        last = None
         for index, grad in grads.items():
             source, tiling = self._sources[index], self.tensors[index].reduced
             first = source.parts[0].leaf
@@ -108,8 +109,13 @@ class Regrouping:
                 stacks[first] = stacks.get(first, 0) + _own(grad, tiling, None)
                 continue
             for number, (leaf, row) in enumerate(source.parts):
+                if last is not None and shards.is_away(grad):
+                    # Otherwise a GPU fetches all rows at once.
+                    grad, done[last] = lax.optimization_barrier((grad, done[last]))
                 own = _own(grad, tiling, number if source.stacked else None)
-                if row is None:
+                if row is None and uses[leaf] == 1:
+                    done[leaf], last = shards.of(own, self._stored[leaf].reduced), leaf
+                elif row is None:
                     terms[leaf].append(own)
                 else:
                     zeros = jnp.zeros(self._stacks[leaf].reduced.local_shape, own.dtype)

@@ -69,8 +69,10 @@ class Update:
         self.whole = values.whole
         for _, ops in sorted(group(flow.graph.ops, flow.rounds.__getitem__).items()):
             reductions = [op for op in ops if flow.kinds[op] is Kind.REDUCE]
+            last: list[Value] = []
             for together in self._passes(reductions, lambda op: op.inputs[0], flow.tiling):
-                self._reduce(together)
+                self._reduce(together, last)
+                last = [op.outputs[0] for op in together]
             for op in ops:
                 if flow.kinds[op] is Kind.LAYERS:
                     self._map_layers(op)
@@ -92,11 +94,21 @@ class Update:
                 values.load_file(value)
         earlier = earlier, list(values.file_reads)
         done |= {over: self._replace(over, result, earlier) for over, result in on_host.items()}
+        last: list[Value] = []
         for together, read in zip(passes, sources, strict=True):
-            arrays = [shards.after(self._inputs[write.over][0], earlier) for write in together]
+            olds = [write.over for write in together]
+            tied = values.fetch_after({*read, *olds}, [done[over] for over in last])
+            done |= zip(last, tied, strict=True)
+            last = olds
+            arrays = [shards.after(self._held(old), earlier) for old in olds]
             run = self._write_in_turns if self._needs_turns(together) else self._write
             done |= run(together, arrays, read)
         return [done[write.over] for write in writes]
+
+    def _held(self, over: Value) -> Shard:
+        """The input to overwrite: as `fetch_after` left it, but a file even if it was loaded."""
+        given = self._inputs[over][0]
+        return self._values.shard(over) if isinstance(given, OnHost) else given
 
     def _passes(
         self, items: Sequence[Any], value: Callable[[Any], Value], tiling: Callable[[Value], Tiling]
@@ -129,10 +141,13 @@ class Update:
         else:
             self._values.store(value, shards.of(cut(result, tiling, WHOLE), tiling), tiling)
 
-    def _reduce(self, ops: Sequence[Op]) -> None:
+    def _reduce(self, ops: Sequence[Op], last: Sequence[Value]) -> None:
+        """`last` are the results of the pass before."""
         roots = [Root(op.inputs[0], self._flow.tiling(op.inputs[0])) for op in ops]
         values, first = self._values, roots[0].tiling
-        values.prepare(roots)
+        tied = values.fetch_after(values.prepare(roots), list(map(values.shard, last)))
+        for value, result in zip(last, tied, strict=True):
+            values.store(value, result, Tiling(value.shape))
 
         def partial_results(index: Any) -> list[jax.Array]:
             window, results = windows.nth(first, index), []

@@ -1,6 +1,6 @@
 """The values of one update. Element-wise ones are not stored, but computed for each window."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jzero.layout.tiling import Tiling
 from jzero.layout.windows import WHOLE, Window
 from jzero.offload import host_compute, shards
 from jzero.offload.shards import OnDisk, OnHost, Shard
+from jzero.paths import PyTree
 from jzero.zero import collectives
 from jzero.zero.dataflow import Dataflow, Kind
 
@@ -36,6 +37,22 @@ class Values:
 
     def store(self, value: Value, shard: Shard, tiling: Tiling) -> None:
         self._stored[value] = shard, tiling
+
+    def fetch_after(self, values: Container[Value], earlier: PyTree) -> PyTree:
+        """Keeps those of `values` that are on the host there, until `earlier` is computed.
+
+        Use the `earlier` that it returns. Otherwise a GPU fetches every tensor at once.
+        """
+        away = [v for v in self._stored if v in values and isinstance(self._stored[v][0], OnHost)]
+        if not away or not earlier:
+            return earlier
+        earlier, tied = lax.optimization_barrier((earlier, [self._stored[v][0] for v in away]))
+        for value, shard in zip(away, tied, strict=True):
+            self.store(value, shard, self._stored[value][1])
+        return earlier
+
+    def shard(self, value: Value) -> Shard:
+        return self._stored[value][0]
 
     def load_file(self, value: Value) -> None:
         shard, tiling = self._stored[value]
