@@ -41,6 +41,8 @@ from jzero.checkpoint.export import export
 from jzero.checkpoint.files import Stored
 from jzero.checkpoint.state import start_save
 from jzero.checkpoint.writing import Save
+from jzero.optim.optimizers import build_optimizer
+from jzero.paths import leaf_paths
 
 ADAM = optax.adam(1e-2)
 BATCHES = regression_batches(rows=24, steps=4)
@@ -304,6 +306,36 @@ def test_another_model_or_optimizer_is_refused(saved, params, optimizer, message
 def test_another_kind_of_random_key_is_refused(saved):
     with jax.default_prng_impl("rbg"), pytest.raises(jzero.InputError, match="kind of random key"):
         jzero.restore(saved[0], make_engine(MLP, ADAM), PARAMS)
+
+
+ONE_BIT = "count nu_count mu/w nu/w unsynced_rate"
+
+
+@pytest.mark.parametrize(
+    ("name", "inner"),
+    [
+        ("adam", "0/1/count 0/1/mu/w 0/1/nu/w"),
+        ("adamw", "0/0/count 0/0/mu/w 0/0/nu/w"),
+        ("lamb", "0/count 0/mu/w 0/nu/w"),
+        ("lion", "0/0/count 0/0/mu/w"),
+        ("adagrad", "0/1/sum_of_squares/w"),
+        ("sgd", "0/1/trace/w"),
+        (
+            "muon",
+            "0/0/inner_states/adam/inner_state/count 0/0/inner_states/muon/inner_state/0/1/trace/w",
+        ),
+        ("onebit_adam", ONE_BIT),
+        ("onebit_lamb", f"{ONE_BIT} trust/w/mean trust/w/mass trust/w/factor trust/w/fresh_nu"),
+        ("zero_one_adam", ONE_BIT),
+    ],
+)
+def test_the_names_of_an_optimizers_tensors_never_change(name, inner):
+    """Users' checkpoints have these, and would be refused. Translate old names on loading."""
+    config = jzero.Config(optimizer={"name": name} | ({"momentum": 0.9} if name == "sgd" else {}))
+    shapes = {"w": jax.ShapeDtypeStruct((4, 4), np.float32)}
+    state = jax.eval_shape(build_optimizer(config, shapes, {"w": False}).init, shapes)
+    outer = ["count", "hyperparams/learning_rate", "hyperparams_states/learning_rate/count"]
+    assert list(leaf_paths(state)) == [*outer, *(f"inner_state/{path}" for path in inner.split())]
 
 
 def test_a_flipped_bit_is_caught(saved, copy):

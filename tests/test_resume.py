@@ -320,5 +320,7 @@ def test_format_1_resumes(format1, monkeypatch):
     assert main(["train", "--workdir=.", "--gin_file=run.gin", "--config.steps=5"]) == 0
     expected = json.loads((format1 / "later_steps.json").read_text())
     np.testing.assert_allclose(figures(format1), expected, rtol=1e-4)
+    # With another checksum, a later release would tell users that their data has changed.
+    assert Stored(series.find(format1)).data == {"rows": 120, "crc32": 2947944234}
     assert main(["export", "checkpoints/step-2", "model"]) == 0
     assert (format1 / "model" / "tokenizer.json").exists()
