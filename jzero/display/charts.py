@@ -38,14 +38,20 @@ def _chart(title: str, width: float, height: float) -> Iterator[_Chart]:
 
 
 def lines(title: str, curves: Sequence[Mapping[float, float]], logarithmic: bool = False) -> str:
-    """Each curve maps steps to values, and has the colour of its place."""
+    """Each curve maps steps to values, and has the colour of its place.
+
+    The axis is `logarithmic` only for values that are far apart.
+    """
     with _chart(title, 5.6, 3) as chart:
         for index, curve in enumerate(curves):
             style = {"marker": "o" * (len(curve) < 30), "markersize": 3, "linewidth": 1.2}
             dashes = "-" if index < len(COLOURS) else "--"
             chart.axes.plot(*zip(*curve.items(), strict=True), dashes, color=colour(index), **style)
-        is_positive = all(value > 0 for curve in curves for value in curve.values())
-        chart.axes.set(xlabel="step", yscale="log" if logarithmic and is_positive else "linear")
+        values = [value for curve in curves for value in curve.values()]
+        if logarithmic and 0 < 100 * min(values) < max(values):
+            chart.axes.set_yscale("log")
+            chart.axes.yaxis.set_major_formatter("{x:g}")  # the default needs math text
+        chart.axes.set_xlabel("step")
         chart.axes.locator_params("x", integer=True)
         chart.axes.grid(alpha=0.25)
     return chart.html

@@ -14,7 +14,7 @@ def as_text(title: str, rows: Rows, notes: Sequence[str] = ()) -> str:
 
 def as_html(title: str, rows: Rows, notes: Sequence[str] = ()) -> str:
     def row(cells: Sequence[str], tag: str) -> str:
-        start = f'<{tag} style="text-align: left; white-space: pre">'
+        start = f'<{tag} style="text-align: left; white-space: pre-wrap">'
         return f"<tr>{''.join(f'{start}{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
     table = row(rows[0], "th") + "".join(row(cells, "td") for cells in rows[1:])

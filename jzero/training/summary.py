@@ -88,8 +88,10 @@ def write(workdir: Path, engine: Engine, costs: Costs) -> None:
     """For `jzero report`."""
     layout, config = engine.layout, engine.config
     memory = {place.value: layout.bytes_per_device(place) for place in Memory}
-    on_device = memory[Memory.DEVICE.value]
-    on_device["activations and temporaries"] = max(costs.device_bytes - sum(on_device.values()), 0)
+    on_device, on_host = memory[Memory.DEVICE.value], memory[Memory.HOST.value]
+    is_one_memory = layout.mesh.local_devices[0].platform == "cpu"  # whose figure has both
+    state = sum(on_device.values()) + is_one_memory * sum(on_host.values())
+    on_device["activations and temporaries"] = max(costs.device_bytes - state, 0)
     summary = {
         "layout": layout.title,
         "memory": {place: sizes for place, sizes in memory.items() if any(sizes.values())},
