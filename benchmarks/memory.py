@@ -56,6 +56,7 @@ def main():
         print(f"stage {stage}: {used:.2f} bytes, x{used / formula(stage, DEVICES):.2f}")
     for name, model in {
         "deep GPT-2": gpt2(64),
+        "Llama 3.1 70B": jzero.models.named("llama3.1-70b"),
         "Llama 3.1 8B": jzero.models.named("llama3.1-8b"),
     }.items():
         share = count(shapes(model)["blocks"]) / 4 + count(shapes(model)["embed"])

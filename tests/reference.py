@@ -1,6 +1,7 @@
 """The plain loop on one device that every layout must equal, and small models to try it on."""
 
 import json
+import re
 from pathlib import Path
 
 import chex
@@ -20,6 +21,14 @@ SCHEDULES = ("1f1b", "interleaved", "zero_bubble", "gpipe")
 
 def golden(name):
     return json.loads((GOLDEN / name).read_text())
+
+
+def run_page(path, **names):
+    """Runs a page's Python blocks, in which `jzero` and `names` are known. Returns all names."""
+    names["jzero"] = jzero
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / path).read_text(), re.DOTALL):
+        exec(block, names)
+    return names
 
 
 def thorough(*values):

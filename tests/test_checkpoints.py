@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -31,6 +30,7 @@ from reference import (
     offloaded,
     plain_loop,
     regression_batches,
+    run_page,
     shapes_of,
     train,
 )
@@ -463,8 +463,6 @@ def test_lora_starts_from_a_checkpoint_of_the_bare_model(tmp_path):
 
 def test_checkpoints_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs" / "checkpoints.md").read_text(), {}
-    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(block, names)
+    names = run_page("docs/checkpoints.md")
     weights = names["engine"].params(names["state"])
     np.testing.assert_array_equal(names["embedding"], weights["embed"]["tokens"])

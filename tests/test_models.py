@@ -1,7 +1,6 @@
 """The built-in models: masks, packing, generation, and Hugging Face files."""
 
 import json
-import re
 import shutil
 
 import chex
@@ -12,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from reference import GOLDEN, ROOT, assert_close, assert_law, make_engine, normal
+from reference import GOLDEN, assert_close, assert_law, make_engine, normal, run_page
 
 import jzero
 from jzero import models
@@ -260,9 +259,7 @@ def test_what_lora_and_export_refuse(tmp_path):
 
 def test_manual_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs" / "models.md").read_text(), {}
-    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(block, names)
+    names = run_page("docs/models.md")
     assert names["tokens"].shape == (1, 8)
     assert len(safetensors.numpy.load_file("adapter/adapter_model.safetensors")) == 4
 
