@@ -5,6 +5,8 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+import numpy as np
+
 from jzero.config.schema import Config, Offload
 from jzero.layout.layout import Tensor
 from jzero.layout.mesh import AXES, PIPE, REPLICA, SHARD, TENSOR
@@ -133,28 +135,30 @@ class Placement:
         pairs = list(zip(self._partition.shares, per_layer, strict=True))
         return max(sum(sum(s.counts[i::stages]) * x for s, x in pairs) for i in range(stages))
 
-    def _find_layer_bytes(self, weights_are_away: bool, sums_are_away: bool) -> list[float]:
-        """For each segment: one layer's weights if they are brought in, and their gradient."""
+    def _find_layer_bytes(self, weights_are_away: bool, sums_are_away: bool) -> list[list[float]]:
+        """For one layer of each segment: what is brought in for it, and its gradient."""
 
-        def size(tensor: Tensor, is_stacked: bool) -> float:
+        def sizes(tensor: Tensor, is_stacked: bool) -> np.ndarray:
             is_brought = bool(tensor.parameter.over) or weights_are_away or is_stacked
-            whole = (is_brought + tensor.trainable) * _unsharded(tensor) * tensor.dtype.itemsize
+            whole = _unsharded(tensor) * tensor.dtype.itemsize
+            brought = is_brought * whole + sums_are_away * _gradient_bytes(tensor)
             layers = tensor.parameter.layers if is_stacked else None
-            return (whole + sums_are_away * _gradient_bytes(tensor)) / (layers or 1)
+            return np.array([brought, tensor.trainable * whole]) / (layers or 1)
 
-        return [sum(size(*each) for each in tensors) for tensors in self._layers]
+        return [sum((sizes(*t) for t in own), np.zeros(2)).tolist() for own in self._layers]
 
     def _working(self, run: Run, needs: list[Needs]) -> float:
         """What the hungriest segment holds in its backward pass. The factors are rules of thumb."""
         tensor, offload = self._sizes[TENSOR], run.offload
         layers = self._layer_bytes(offload.params != "none", offload.gradients != "none")
         triples = zip(layers, needs, self._anatomy.needs("none", run.micro), strict=True)
+        # The largest activation and its gradient are gone before the weights' gradient is whole.
         hungriest = max(
-            weights + unsaved.kept(tensor) + 2 * own.largest / tensor + 4 * own.carry
-            for weights, own, unsaved in triples
+            brought + all_of.kept(tensor) + max(gradient, 2 * own.largest / tensor) + 4 * own.carry
+            for (brought, gradient), own, all_of in triples
         )
-        # The update's first slices are fetched early.
-        slices = min(4 * offload.slice_mib * 2**20, max(layers))
+        # The update has a slice of four arrays at work, and the next on their way.
+        slices = min(8 * offload.slice_mib * 2**20, max(map(sum, layers)))
         return hungriest + slices * (offload.optimizer != "none")
 
     def _between_gpus(self, run: Run, needs: list[Needs]) -> dict[str, float]:

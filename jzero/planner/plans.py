@@ -109,7 +109,9 @@ def largest_model(
         search = Search(anatomy, described, rows, tokens, nvme_path, offload, ["full"], [1])
         return any(option.load <= 1 for option in search.options())
 
-    low, high = 0, 256
+    low, high = 0, 32
+    while fits(high):
+        low, high = high, 2 * high
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if fits(middle) else (low, middle)
