@@ -134,12 +134,12 @@ def test_gin_includes_macros_and_blocks(tmp_path):
         "RATE = 1.0\nOptimizer.lr = %RATE\nZero.stage = 1\n", "utf-16"
     )
     (tmp_path / "run.gin").write_text(
-        "include 'base.gin'\nRATE = 0.5\njzero.Zero:\n  stage = 2\n  keep_whole_below = 9\n"
+        "include 'base.gin'\nRATE = 0.5\njzero.Zero:\n  stage = 3\n  keep_whole_below = 9\n"
         "Config.steps = @math.factorial\nConfig.steps = %N\nConfig.batch = @big/Batch()\n"
         "big/Batch.size = 64\n"
     )
     assert files.load(gin_files=[str(tmp_path / "run.gin")], gin_params=["N = 3"]) == Config(
-        steps=3, optimizer={"lr": 0.5}, zero={"stage": 2, "keep_whole_below": 9}, batch={"size": 64}
+        steps=3, optimizer={"lr": 0.5}, zero={"stage": 3, "keep_whole_below": 9}, batch={"size": 64}
     )
 
 

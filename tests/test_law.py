@@ -121,7 +121,7 @@ def test_law(optimizer, stage, tmp_path):
         frozen=jax.tree.map(lambda _: draw.random() < 0.15, params),
         clip_norm=draw.choice([0.0, 0.0, 0.2]),
         recompute=draw.choice(["none", "matmuls", "full"]),
-        zero={"keep_whole_below": draw.choice([0, 0, 20])},
+        zero={"keep_whole_below": draw.choice([0, 0, 20]) * (stage == 3)},
         offload=random_offload(draw, stage, tmp_path),
     )
 

@@ -260,3 +260,29 @@ def test_optimizer_that_spreads_one_parameter_over_another(stage):
 
     params = normal(0, {"gain": (9, 1), "w": (9, 16)})
     assert_law(every_leaf_loss, params, optax.stateless(update), regression_batches(), stage=stage)
+
+
+@pytest.mark.parametrize(("kind", "switch"), [("AdamW", "amsgrad"), ("Lamb", "eps_inside_sqrt")])
+def test_deepspeeds_switches(kind, switch):
+    given = {"lr": LR, "betas": [0.9, 0.5], "eps": 0.01, switch: True}
+    file = {
+        "train_batch_size": 1,
+        "gradient_clipping": 0,
+        "optimizer": {"type": kind, "params": given},
+    }
+    config = jzero.Config.from_deepspeed(file)
+    engine = jzero.initialize(lambda w, g, key: jnp.sum(w * g), config=config, devices=1)
+    w, m, v, highest = normal(0, (6,)), 0, 0, 0
+    state = engine.init(w)
+    for t, size in enumerate([1, 0.01, 0.01], 1):  # so that the second moment falls
+        g = size * normal(t, (6,))
+        state, _ = engine.step(state, g[None])
+        m, v = 0.9 * m + 0.1 * g, 0.5 * v + 0.5 * g * g
+        if switch == "amsgrad":
+            highest = np.maximum(highest, v)
+            w = w - LR * m / (1 - 0.9**t) / (np.sqrt(highest / (1 - 0.5**t)) + 0.01)
+        else:
+            u = m / np.sqrt(v + 0.01)
+            trust = np.clip(np.linalg.norm(w) / np.linalg.norm(u), 0.01, 10)
+            w = w - LR * np.sqrt(1 - 0.5**t) / (1 - 0.9**t) * trust * u
+    np.testing.assert_allclose(engine.params(state), w, rtol=1e-5)

@@ -340,12 +340,14 @@ class _Reader:
         if name == "muon" and (key := "optimizer.params.muon_lr") in file.unread:
             self.settings.setdefault("optimizer.adam_lr", self.final("optimizer.lr"))
             self.carry("optimizer.lr", key)
-        if not file.take_as(key := "optimizer.params.bias_correction", bool, True):
-            try:
-                Optimizer(name=name, bias_correction=False)  # type: ignore[arg-type]
-                self.settings["optimizer.bias_correction"] = False
-            except NoEffectError:
-                self.lacking.append(f"{key}=False for {kind}")
+        for switch in ("bias_correction", "amsgrad", "eps_inside_sqrt"):
+            usual = getattr(Optimizer(), switch)
+            if (value := file.take_as(key := f"optimizer.params.{switch}", bool, usual)) != usual:
+                try:
+                    Optimizer.from_dict({"name": name, switch: value})
+                    self.settings[f"optimizer.{switch}"] = value
+                except NoEffectError:
+                    self.lacking.append(f"{key}={value} for {kind}")
 
     def read_schedule(self) -> None:
         if (kind := self.kind_of("scheduler", keys.SCHEDULERS)) is None:

@@ -75,9 +75,9 @@ class Compress(Section):
 
 _ONE_BIT = {"betas", "eps", "freeze_step", "bias_correction"}
 _OPTIMIZER_USES = {
-    "adam": {"betas", "eps", "bias_correction"},
-    "adamw": {"betas", "eps", "bias_correction"},
-    "lamb": {"betas", "eps", "bias_correction", "min_trust", "max_trust"},
+    "adam": {"betas", "eps", "bias_correction", "amsgrad"},
+    "adamw": {"betas", "eps", "bias_correction", "amsgrad"},
+    "lamb": {"betas", "eps", "bias_correction", "min_trust", "max_trust", "eps_inside_sqrt"},
     "lion": {"betas"},
     "adagrad": {"eps"},
     "sgd": {"momentum", "nesterov"},
@@ -115,6 +115,8 @@ class Optimizer(Section):
     eps: float | None = setting(
         None, "Added to the root of the second moment. Default: 1e-8; adagrad 1e-10.", least=0
     )
+    amsgrad: bool = setting(False, "adam and adamw: divide by the highest second moment so far.")
+    eps_inside_sqrt: bool = setting(False, "lamb: add eps to the second moment, under the root.")
     momentum: float | None = setting(None, "For sgd (default 0) and muon (0.95).", least=0)
     nesterov: bool = setting(False, "Nesterov momentum, for sgd.")
     min_trust: float = setting(0.01, "The lowest trust ratio, for both lambs.", least=0)

@@ -27,6 +27,10 @@ class Zero(Section):
         0, "At stage 3, parameters with fewer elements per layer stay on every device.", least=0
     )
 
+    def _check(self) -> None:
+        if self.stage < 3:
+            self._refuse("keep_whole_below", f"zero.stage={self.stage}")
+
 
 @dataclasses.dataclass(frozen=True)
 class Offload(Section):

@@ -87,6 +87,7 @@ def _rule(
         decay = optax.add_decayed_weights(settings.weight_decay, lambda _: decays)
     corrects = settings.bias_correction
     adam = (optax.scale_by_adam if corrects else transforms.scale_by_uncorrected_adam)(b1, b2, eps)
+    adam = transforms.scale_by_amsgrad(b1, b2, eps, corrects) if settings.amsgrad else adam
     match settings.name:
         case "adam":
             return optax.chain(decay, adam)
@@ -102,7 +103,8 @@ def _rule(
             return decay
         case "lamb":
             bounds = settings.min_trust, settings.max_trust
-            return transforms.scale_by_lamb(b1, b2, eps, rates, bounds, stacked, corrects)
+            inside = settings.eps_inside_sqrt
+            return transforms.scale_by_lamb(b1, b2, eps, rates, bounds, stacked, corrects, inside)
         case _:
             return _muon(settings, adam, decay, is_matrix, stacked)
 

@@ -28,11 +28,39 @@ def scale_by_adagrad(eps: float) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda p: AdagradState(optax.tree.zeros_like(p)), update)
 
 
-def scale_by_uncorrected_adam(b1: Any, b2: float, eps: float) -> optax.GradientTransformation:
+class AmsgradState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]  # named as in optax
+    mu: PyTree
+    nu: PyTree
+    highest_nu: PyTree
+
+
+def scale_by_amsgrad(
+    b1: Any, b2: float, eps: float, corrects: bool
+) -> optax.GradientTransformation:
+    """As in PyTorch, the bias is corrected after the maximum. optax corrects it before."""
+
+    def update(grads: PyTree, old: Any, params: PyTree = None) -> tuple[PyTree, AmsgradState]:
+        count = optax.safe_increment(old.count)
+        mu = optax.tree.update_moment(grads, old.mu, b1, 1)
+        nu = optax.tree.update_moment(grads, old.nu, b2, 2)
+        highest = jax.tree.map(jnp.maximum, old.highest_nu, nu)
+        c1, c2 = (1 - b1**count, 1 - b2**count) if corrects else (1, 1)
+        updates = jax.tree.map(lambda m, v: m / c1 / (jnp.sqrt(v / c2) + eps), mu, highest)
+        return updates, AmsgradState(count, mu, nu, highest)
+
+    return optax.GradientTransformation(
+        lambda params: AmsgradState(jnp.int32(0), *optax.tree.zeros_like((params,) * 3)), update
+    )
+
+
+def scale_by_uncorrected_adam(
+    b1: Any, b2: float, eps: float, eps_root: float = 0
+) -> optax.GradientTransformation:
     def update(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
         mu = optax.tree.update_moment(grads, state.mu, b1, 1)
         nu = optax.tree.update_moment(grads, state.nu, b2, 2)
-        updates = jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + eps), mu, nu)
+        updates = jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), mu, nu)
         return updates, optax.ScaleByAdamState(optax.safe_increment(state.count), mu, nu)
 
     return optax.GradientTransformation(optax.scale_by_adam().init, update)
@@ -55,6 +83,7 @@ def scale_by_lamb(
     bounds: tuple[float, float],
     stacked: PyTree,
     corrects: bool,
+    eps_inside: bool,
 ) -> optax.GradientTransformation:
     """LAMB as in DeepSpeed's kernel, with a trust ratio for each layer of a stack.
 
@@ -63,7 +92,7 @@ def scale_by_lamb(
     Unless it `corrects`, the first factor is left out.
     """
 
-    adam = scale_by_uncorrected_adam(b1, b2, eps)
+    adam = scale_by_uncorrected_adam(b1, b2, *((0, eps) if eps_inside else (eps, 0)))
 
     def one(w: jax.Array, direction: jax.Array, decay: float, is_stack: bool) -> jax.Array:
         u = direction + decay * w

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from jzero.config.schema import Batch, Config, Mesh, Offload, Pipeline
+from jzero.config.schema import Batch, Config, Mesh, Offload, Pipeline, Zero
 from jzero.errors import ConfigError
 from jzero.planner.anatomy import Anatomy
 from jzero.planner.estimate import Estimate, Placement, Run
@@ -82,7 +82,7 @@ class Search:
             for stage in range(4) if data > 1 else (0, 3)[: 1 + self.offloads]:
                 if mesh.shard and stage == 0:
                     continue
-                zero = dataclasses.replace(base.zero, stage=stage)  # type: ignore[arg-type]
+                zero = Zero(stage, base.zero.keep_whole_below * (stage == 3))  # type: ignore[arg-type]
                 try:
                     config = dataclasses.replace(base, zero=zero, pipeline=pipeline, mesh=mesh)
                     yield Placement(self.anatomy, self.machine, config)
