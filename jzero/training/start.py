@@ -13,6 +13,7 @@ from jzero.config.schema import Config
 from jzero.errors import ConfigError
 from jzero.offload.limits import raise_limits
 from jzero.processes import job
+from jzero.processes.launcher import RUN_AGAIN
 from jzero.text import expanded
 from jzero.training import logs, loop
 
@@ -49,13 +50,15 @@ def train(
 ) -> list[dict[str, Any]]:
     """Runs or resumes `jzero train`, and returns the metrics of each step so far.
 
-    `config` may be what `--config` takes: a file, or the name of a shipped config.
+    `config` may be what `--config` takes: a file, or the name of a shipped config. After SIGTERM
+    or Ctrl-C it saves, and raises `SystemExit` with the command's exit code.
     """
     if isinstance(config, str | os.PathLike):
         config = files.load(os.fspath(config))
     if not isinstance(config, Config):
         raise ConfigError(f"config is a {type(config).__name__}. Pass a jzero.Config, or a file.")
-    run(config, folder := expanded(workdir))
+    if not run(config, folder := expanded(workdir)):
+        raise SystemExit(RUN_AGAIN)
     if not job.is_first():
         return []
     with (folder / logs.METRICS).open() as lines:
