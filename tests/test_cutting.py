@@ -11,6 +11,7 @@ import optax
 import own_models
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 from programs import random_program, scale_gradient
 from reference import (
@@ -129,8 +130,9 @@ def residual_params(layers=8, width=4, stacked=False):
         (jax.checkpoint(lambda w, x, number: jax.nn.relu(x @ w) + number, static_argnums=2), [8]),
         # Only their rules of differentiation tell these layers apart.
         (lambda w, x, number: scale_gradient(1.0 + number // 4, x) @ w, [4, 4]),
+        (lambda w, x, number: checkpoint_name(x @ w, "stop_gradient") + x, [8]),
     ],
-    ids=["constants", "checkpoint", "rules"],
+    ids=["constants", "checkpoint", "rules", "names"],
 )
 def test_layers_roll_up_just_if_they_compute_the_same(layer, expected):
     cut = cut_of(residual(layer), residual_params())
@@ -143,6 +145,19 @@ def test_cast_of_the_whole_tree_moves_into_the_layers(stacked):
     loss_fn = residual(before=lambda p: jax.tree.map(lambda w: w.astype(jnp.bfloat16), p))
     cut = cut_of(loss_fn, residual_params(stacked=stacked))
     assert depths(cut) == [8] and len(cut.sources) == 2
+
+
+def test_rule_on_a_tied_weight_sees_the_sum_of_its_gradients():
+    clip_gradient = jax.custom_vjp(lambda x: x)
+    clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+
+    def loss_fn(p, batch, key):
+        tied = clip_gradient(p["tied"])
+        return jnp.sum((jnp.tanh(batch["x"] @ tied @ p["w"]) @ tied.T) ** 2), ()
+
+    cut = cut_of(loss_fn, params := normal(0, {"tied": (5, 4), "w": (4, 4)}))
+    assert len(cut.chain.segments) > 1
+    assert_same_gradient(cut, loss_fn, params)
 
 
 def test_stack_that_the_function_makes_is_never_made():

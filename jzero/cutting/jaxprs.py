@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
+from jzero.cutting.marks import ALL_ROWS, CUT
 from jzero.graph import Value
 
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
@@ -65,11 +66,12 @@ class Body:
 
 
 class Equation:
-    """One primitive. A `checkpoint_name` goes by the name that it gives."""
+    """One primitive. A mark of ours goes by its own name."""
 
     def __init__(self, eqn: Any) -> None:
         self._eqn, self.params, self.has_effects = eqn, eqn.params, bool(eqn.effects)
-        self.name: str = eqn.params["name"] if eqn.primitive.name == "name" else eqn.primitive.name
+        is_mark = eqn.primitive.name == "name" and eqn.params["name"] in (CUT, ALL_ROWS)
+        self.name: str = eqn.params["name"] if is_mark else eqn.primitive.name
         self.has_own_derivative = self.name in _CUSTOM
 
     def __call__(self, *args: Any) -> Sequence[Any]:

@@ -22,15 +22,9 @@ class _Recipe(NamedTuple):
 
 def sink(trace: Trace) -> dict[Step, frozenset[Value]]:
     """Rewrites `trace`. Returns the parts that each step which stayed reads, in whatever form."""
-    recipes = _recipes(trace, pinned=())
-    uses = collections.Counter(
-        moved
-        for step in trace.steps
-        if not _moves(step, recipes)
-        for moved in _joined(step.inputs, recipes).steps
-    )
-    if pinned := {step for step, n in uses.items() if n > _MOST_COSTLY_COPIES and step.is_costly}:
-        recipes = _recipes(trace, pinned)
+    pinned: set[Step] = set()
+    while more := _copied_too_often(trace, recipes := _recipes(trace, pinned)):
+        pinned |= more
     steps: list[Step] = []
     copies: dict[Value, Value] = {}
     reads = {}
@@ -71,6 +65,22 @@ def _recipes(trace: Trace, pinned: Container[Step]) -> dict[Value, _Recipe]:
         if recipe.parts and step not in pinned and _can_move(step, recipe, trace):
             recipes |= dict.fromkeys(step.outputs, _Recipe((*recipe.steps, step), recipe.parts))
     return recipes
+
+
+def _copied_too_often(trace: Trace, recipes: Mapping[Value, _Recipe]) -> set[Step]:
+    uses = collections.Counter(
+        moved
+        for step in trace.steps
+        if not _moves(step, recipes)
+        for moved in _joined(step.inputs, recipes).steps
+    )
+    # A backward rule need not be linear. One that clips must see the sum over all uses.
+    return {
+        step
+        for step, n in uses.items()
+        if (n > 1 and "custom_vjp_call" in step.names)
+        or (n > _MOST_COSTLY_COPIES and step.is_costly)
+    }
 
 
 def _moves(step: Step, recipes: Container[Value]) -> bool:
