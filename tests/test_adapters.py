@@ -115,6 +115,22 @@ def test_nnx_filter_trains_only_lora():
     assert after[1]["mean"].dtype == np.float32 and after[1]["mean"].any()
 
 
+class Shift(nnx.Module):
+    def __init__(self, shift):
+        self.shift = nnx.Param(jnp.float32(shift))
+
+    def __call__(self, x):
+        return 2 * x + self.shift[...]
+
+
+def test_nnx_layers_keep_their_order_when_a_file_has_made_text_of_their_numbers():
+    module = nnx.Sequential(*(Shift(number) for number in range(12)))
+    model, params = jzero.from_nnx(module, lambda module, x: module(x))
+    loaded = {"layers": {str(number): layer for number, layer in params["layers"].items()}}
+    assert [layer.shift[...] for layer in model.merge(loaded).layers] == list(range(12))
+    assert model(loaded, 1.0) == module(1.0)
+
+
 def split_over(library, *names):
     return {"kernel_init": library.with_partitioning(nn.initializers.lecun_normal(), names)}
 
@@ -193,6 +209,12 @@ def test_memory_of_a_deep_sequential_that_is_never_materialised():
         (lambda m: jzero.from_nnx(nnx.state(m), squared_error), "Pass an nnx.Module"),
         (lambda m: jzero.from_nnx(m, squared_error)[0].merge({"w": 1}), "not the module's param"),
         (lambda m: jzero.from_linen(nn.Dense(1), squared_error, {"bias": 1}), "no collection"),
+        (
+            lambda m: jzero.from_linen(
+                nn.Dense(1), squared_error, {"params": {"bias": 1.0}}, wrt=["params", "lroa"]
+            ),
+            "`wrt` names 'lroa'",
+        ),
         (lambda m: jzero.initialize(m), "jzero.from_nnx"),
     ],
 )

@@ -74,12 +74,19 @@ class LinenModel(Adapter):
         def is_trained(path: str) -> bool:
             return wrt(path) if callable(wrt) else any(is_under(path, p) for p in _as_list(wrt))
 
-        leaves = zip(leaf_paths(_unboxed(boxed)), jax.tree.leaves(boxed, _is_box), strict=True)
+        plain = _unboxed(boxed)
+        leaves = zip(leaf_paths(plain), jax.tree.leaves(boxed, _is_box), strict=True)
         variables = {
             path: Variable(is_trained(path), is_under(path, "params"), getattr(x, "names", None))
             for path, x in leaves
         }
-        super().__init__(loss, ("train",), variables, tensor_axis)
+        for subtree in () if callable(wrt) else _as_list(wrt):
+            if not any(is_under(path, subtree) for path in variables):
+                raise InputError(
+                    f"`wrt` names {subtree!r}, but the module has no variable there. "
+                    f"Its paths look like {list(variables)[:3]}."
+                )
+        super().__init__(loss, ("train",), jax.tree.structure(plain), variables, tensor_axis)
 
     def merge(self, params: PyTree) -> PyTree:
         """The variables for `module.apply`, from `params` such as `engine.params(state)`."""

@@ -31,11 +31,13 @@ class Adapter(LossFunction, abc.ABC):
         self,
         loss: Callable[..., Any],
         extras: Sequence[str],
+        plain: Any,
         variables: dict[str, Variable],
         tensor_axis: str | Sequence[str],
     ) -> None:
         super().__init__(self._with_changes)
         self._loss, self._extras, self._variables = loss, _extras_of(loss, extras), variables
+        self._plain = plain  # the structure of the parameters
         self._tensor_axes = {tensor_axis} if isinstance(tensor_axis, str) else set(tensor_axis)
         self.untrained = frozenset(path for path, v in variables.items() if not v.is_trained)
         self.state = frozenset(p for p in self.untrained if not variables[p].is_parameter)
@@ -69,12 +71,14 @@ class Adapter(LossFunction, abc.ABC):
         return self._loss(module, batch, **{name: offered[name] for name in self._extras})
 
     def _checked(self, params: PyTree) -> PyTree:
-        if odd := set(leaf_paths(params)).symmetric_difference(self._variables):
+        """In the module's own containers. A file may have made "10" of 10, which sorts earlier."""
+        found = dict(zip(leaf_paths(params), jax.tree.leaves(params), strict=True))
+        if odd := set(found).symmetric_difference(self._variables):
             raise InputError(
                 f"These are not the module's parameters: {min(odd)!r} is in only one of the two. "
                 "Pass those that came with the model, or a tree like them."
             )
-        return params
+        return self._plain.unflatten(found[path] for path in self._variables)
 
     def _with_changes(self, params: PyTree, batch: PyTree, key: Key) -> tuple[Any, Changes]:
         output, after = self._run(self._checked(params), batch, key)

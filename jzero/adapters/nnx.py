@@ -72,9 +72,9 @@ class NNXModel(Adapter):
             for path, v in nnx.to_flat_state(others)
             for _ in jax.tree.leaves(v)
         ]
-        paths = leaf_paths(nnx.to_pure_dict(others))
-        by_path = dict(zip(paths, variables, strict=True))
-        super().__init__(loss, ("rngs", "train"), by_path, tensor_axis)
+        plain = nnx.to_pure_dict(others)
+        by_path = dict(zip(leaf_paths(plain), variables, strict=True))
+        super().__init__(loss, ("rngs", "train"), jax.tree.structure(plain), by_path, tensor_axis)
 
     def merge(self, params: PyTree) -> Any:
         """A new module with `params`, such as `engine.params(state)`."""
