@@ -16,7 +16,9 @@ from reference import make_engine, mlp_loss, mlp_params
 import jzero
 from jzero import doctor
 from jzero.cli.main import main
+from jzero.display import charts
 from jzero.training import report
+from jzero.training.profile import Profile
 from jzero.zero import collectives
 
 HOSTILE = "_<img src=x onerror=alert(1)>&$\\frac{$\x07 é"
@@ -65,6 +67,19 @@ def test_report_overlays_runs_and_names_stay_text(run, tmp_path):
         assert word in page.pictures[memory]
 
 
+def test_a_run_without_a_metric_leaves_the_axis_to_the_others():
+    assert "0.60" in Page(charts.lines("loss", [{}, {1: 0.5, 2: 0.7}])).pictures["loss"]
+
+
+@pytest.mark.parametrize("damage", [{"memory": []}, {"passes": None}, {"pipeline": {"stages": 0}}])
+def test_report_goes_on_without_a_damaged_summary(damage, tmp_path):
+    whole = {"layout": "", "memory": {"device": {}}, "stages": ["a"], "pipeline": {}, "passes": 1}
+    (tmp_path / "layout.json").write_text(json.dumps(whole | damage))
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1234}')
+    with pytest.warns(jzero.JzeroWarning, match="damaged"):
+        assert "1,234" in report.page([tmp_path])
+
+
 def test_report_command(run, tmp_path, capsys):
     assert main(["report", str(run), f"--out={tmp_path / 'a.html'}"]) == 0
     assert "pipe=2" in Page((tmp_path / "a.html").read_text()).text
@@ -80,6 +95,13 @@ def test_profile_has_its_steps_and_the_named_scopes(run):
     (planes,) = run.glob("profile/**/*.xplane.pb")
     for scope in (b"/gather/", b"/reduce/", b"/layer/", b"/update/"):
         assert scope in planes.read_bytes()
+
+
+def test_a_profile_that_is_past_does_not_stop_a_resumed_run(tmp_path):
+    with pytest.warns(jzero.JzeroWarning, match="Nothing is traced"):
+        Profile(tmp_path, range(2, 5), range(4, 9)).before(5, None)
+    with pytest.raises(jzero.ConfigError, match="steps 4 to 8"):
+        Profile(tmp_path, range(9, 10), range(4, 9))
 
 
 @pytest.mark.parametrize("window", ["3", "5:2", "0:1", "a:b"])

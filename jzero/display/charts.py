@@ -46,7 +46,7 @@ def lines(title: str, curves: Sequence[Mapping[float, float]], logarithmic: bool
         for index, curve in enumerate(curves):
             style = {"marker": "o" * (len(curve) < 30), "markersize": 3, "linewidth": 1.2}
             dashes = "-" if index < len(COLOURS) else "--"
-            chart.axes.plot(*zip(*curve.items(), strict=True), dashes, color=colour(index), **style)
+            chart.axes.plot(list(curve), list(curve.values()), dashes, color=colour(index), **style)
         values = [value for curve in curves for value in curve.values()]
         if logarithmic and 0 < 100 * min(values) < max(values):
             chart.axes.set_yscale("log")

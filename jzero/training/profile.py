@@ -6,18 +6,23 @@ from typing import Any
 
 import jax
 
-from jzero.errors import ConfigError
+from jzero.errors import ConfigError, warn
 
 
 class Profile(contextlib.ExitStack):
     def __init__(self, workdir: Path, profiled: range, steps: range) -> None:
         super().__init__()
-        if profiled and profiled.start not in steps:
+        if profiled and profiled.start >= steps.stop:
             raise ConfigError(
                 f"--profile starts at step {profiled.start}, but this run takes the steps "
                 f"{steps.start} to {steps.stop - 1}. Choose among those."
             )
+        if profiled and profiled.start < steps.start:  # the same command must still resume
+            warn(f"--profile starts at step {profiled.start}, which is past. Nothing is traced.")
+            profiled = range(0)
         self._folder, self._profiled = workdir / "profile", profiled
+        if jax.process_count() > 1:  # JAX fails to make Perfetto's file from two traces in a folder
+            self._folder /= f"process{jax.process_index()}"
 
     def before(self, step: int, state: Any) -> None:
         """Waits for the step before at both ends, so that the trace has whole steps."""

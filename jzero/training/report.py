@@ -66,7 +66,7 @@ def page(workdirs: Sequence[Path]) -> str:
         if any(curves := [_thinned(run.curve(metric)) for run in runs]):
             parts.append(charts.lines(title, curves, metric in ("grad_norm", "loss_scale")))
     parts.append("</div>")
-    if known := [run for run in runs if run.summary]:
+    if known := [run for run in runs if run.summary.get("memory")]:
         bars = [
             (run.name if place == "device" else f"{run.name} ({place})", sizes)
             for run in known
@@ -92,14 +92,23 @@ def _read(workdir: Path) -> _Run:
     if len(bad) == len(parsed):
         raise InputError(f"{workdir / METRICS} has no steps. Let the run take some first.")
     try:
-        summary = json.loads((workdir / SUMMARY).read_bytes())
-        summary = {
-            key: summary[key] for key in ("layout", "memory", "stages", "pipeline", "passes")
-        }
-    except (OSError, ValueError, KeyError, TypeError):
+        summary = _summary(json.loads((workdir / SUMMARY).read_bytes()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         warn(f"{workdir / SUMMARY} is missing or damaged, so the page lacks that run's memory.")
         summary = {}
     return _Run(str(workdir), list(filter(None, parsed.values())), summary)
+
+
+def _summary(given: Any) -> dict[str, Any]:
+    """Converts each value, so that a damaged one fails here and not in a chart."""
+    memory = given["memory"].items()
+    return {
+        "layout": str(given["layout"]),
+        "memory": {place: {k: int(n) for k, n in sizes.items()} for place, sizes in memory},
+        "stages": list(given["stages"]),
+        "pipeline": Pipeline.from_dict(given["pipeline"]),
+        "passes": max(int(given["passes"]), 1),
+    }
 
 
 def _record(line: bytes) -> dict[str, Any] | None:
@@ -132,7 +141,7 @@ def _overview(runs: Sequence[_Run]) -> str:
             str(sum(bool(record.get("skipped")) for record in run.records)),
             *(f"{values[0]:.4f}" if values else "-" for values in last),
             f"{speeds[len(speeds) // 2]:,.0f}" if speeds else "-",
-            str(run.summary.get("layout", "-")),
+            run.summary.get("layout", "-"),
         ]
 
     heading = ["run", "steps", "skipped", "loss", "held-out", "median tokens/s", "layout"]
@@ -141,7 +150,7 @@ def _overview(runs: Sequence[_Run]) -> str:
 
 def _pipeline(summary: dict[str, Any]) -> str:
     count = min(summary["passes"], _MOST_MICRO_BATCHES)
-    picture = pipeline_schedule(Pipeline.from_dict(summary["pipeline"]), count)
+    picture = pipeline_schedule(summary["pipeline"], count)
     rows = [["stage", "runs"], *([str(i), str(runs)] for i, runs in enumerate(summary["stages"]))]
     notes = [f"The run has {summary['passes']} micro-batches."] * (count < summary["passes"])
     return picture._repr_html_() + tables.as_html("", rows, notes)
