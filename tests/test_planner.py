@@ -14,6 +14,7 @@ from jzero.cli.main import main
 from jzero.pipeline.schedules import make_table
 from jzero.planner import estimate, machine
 from jzero.planner.anatomy import Anatomy
+from jzero.planner.results import flags_for
 from jzero.training import summary
 
 COMPILED = json.loads((ROOT / "benchmarks" / "planner.json").read_text())["layouts"]
@@ -78,12 +79,22 @@ def test_slots_and_idle_share_are_those_of_the_whole_table(name):
         assert (slots, idle) == (table.slots, pytest.approx(table.idle_share))
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_traffic_is_that_of_the_program(stage):
-    config = jzero.Config(zero={"stage": stage}, batch={"micro": 1, "accumulation": 4})
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"zero": {"stage": stage}} for stage in (1, 2, 3)),
+        {"zero": {"stage": 1}, "precision": {"dtype": "bf16", "reduce_dtype": "fp32"}},
+        {"zero": {"stage": 3}, "mesh": {"shard": 4}},
+        {"zero": {"stage": 1}, "pipeline": {"stages": 2}},
+        {"pipeline": {"stages": 2, "schedule": "interleaved"}},
+    ],
+)
+def test_traffic_is_that_of_the_program(settings):
+    config = jzero.Config(batch={"micro": 1, "accumulation": 32}, **settings)
     engine = jzero.initialize(TINY, config=config)
-    sent = engine.traffic(engine.init(TINY.param_shapes()), {"input_ids": np.zeros((32, 8), int)})
-    anatomy = Anatomy(TINY, TINY.param_shapes(), row(8), config)
+    batch = {"input_ids": np.zeros((256 // config.pipeline.stages, 64), int)}
+    sent = engine.traffic(engine.init(TINY.param_shapes()), batch)
+    anatomy = Anatomy(TINY, TINY.param_shapes(), row(64), config)
     found = estimate.of(anatomy, machine.describe(gpus=8), config)
     assert found.links["inside a host"] == pytest.approx(sent.total, rel=0.1)
 
@@ -125,6 +136,31 @@ def test_written_config_trains(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text("one two three " * 50)
     flags = [f"--config.data.path={text}", "--config.log.sample_tokens=0", f"--workdir={tmp_path}"]
     assert main(["train", f"--config={best}", *flags]) == 0
+
+
+@pytest.mark.filterwarnings("default::jzero.JzeroWarning")
+def test_a_deepspeed_file_keeps_its_batch_and_gives_no_length(tmp_path, capsys):
+    given = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 3}
+    (path := tmp_path / "ds.json").write_text(json.dumps(given | {"gradient_clipping": 1}))
+    flags = ["--model=gpt2-tiny", "--config.model.max_length=256", "--config.zero.stage=3"]
+    assert main(["plan", f"--deepspeed={path}", "--gpus=2", *flags]) == 0
+    shown = capsys.readouterr()
+    assert "batches of 24 x 256 tokens" in shown.out and "chooses zero.stage itself" in shown.err
+
+
+def test_suggested_flags_are_safe_in_a_shell():
+    old = jzero.Config(pipeline={"stages": 2, "layers": (1, 3)})
+    flags = flags_for(jzero.Config(), old)
+    assert flags == ["--config.pipeline.stages=1", "'--config.pipeline.layers=()'"]
+
+
+@pytest.mark.thorough
+def test_largest_model_under_lora():
+    config = jzero.Config(precision={"dtype": "fp16"}, lora={"rank": 8})
+    model = jzero.largest_model(config, offload=False, gpu="t4", length=128)
+    count = sum(leaf.size for leaf in jax.tree.leaves(model.param_shapes()))
+    assert 0.8 < 2 * count / (0.92 * 15095 * 2**20) < 1
+    assert jzero.plan(model, config=config, gpu="t4", length=128, rows=1).fits
 
 
 def test_largest_model_fits_and_a_larger_one_does_not():

@@ -11,10 +11,11 @@ import jax
 from jzero.cli import flags
 from jzero.config import files
 from jzero.config.schema import Config
-from jzero.errors import ConfigError
+from jzero.errors import ConfigError, warn
 from jzero.models import sizes
 from jzero.planner import machine
-from jzero.planner.plans import largest_model, plan, require_known
+from jzero.planner.plans import largest_model, plan, require_known, rows_of
+from jzero.planner.results import is_searched
 from jzero.text import expanded
 from jzero.training import inputs
 
@@ -29,6 +30,7 @@ _MACHINE = {
     "network_gb_per_s": (float, "from each GPU to other hosts. Default: 12.5"),
     "host_gb_per_s": (float, "from a GPU to host memory"),
 }
+_KEPT = ("batch.size", "zero.keep_whole_below", "offload.nvme_path")  # by the search
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,8 +63,12 @@ def run(args: argparse.Namespace, rest: Sequence[str]) -> int:
         raise ConfigError(f"--write is {args.write}. Give a name that ends in .json.")
     if args.length is not None:
         changes["data.length"] = str(args.length)
+    if chosen := [name for name in changes if is_searched(name) and name not in _KEPT]:
+        warn(f"The search chooses {', '.join(chosen)} itself, whatever the flags say.")
+    # A DeepSpeed file has no length, and the default of data.length would flatter any plan.
+    has_length = any([args.config, args.gin_file, args.gin_param, "data.length" in changes])
     if args.largest:
-        return _largest(args, flags.config_of(args, changes), described)
+        return _largest(args, flags.config_of(args, changes), has_length, described)
     if args.model in sizes.SIZES:
         changes |= {"model.name": args.model, "model.pretrained": "None"}
     elif args.model:
@@ -71,9 +77,8 @@ def run(args: argparse.Namespace, rest: Sequence[str]) -> int:
     elif not (has_file or any(name.startswith("model.") for name in changes)):
         raise ConfigError("The model is missing. Give --model=llama2-7b, say, or a --config.")
     config = flags.config_of(args, changes)
-    model, shapes, batch, config = inputs.outline(config, has_file or "data.length" in changes)
-    rows = config.batch.size if args.batch is None else args.batch
-    rows = machine.describe(**described).usual_rows if rows is None else rows
+    model, shapes, batch, config = inputs.outline(config, has_length)
+    rows = rows_of(args.batch, config, machine.describe(**described))
     options = {"rows": rows, "nvme_path": args.nvme_path, "verify": args.verify}
     found = plan(model, shapes, batch, config, **options, **described)
     print(found.to_json() if args.json else found)
@@ -93,15 +98,18 @@ def _write(args: argparse.Namespace, config: Config) -> None:
         print(f"Wrote {path}. Pass it to jzero train as --config, with --config.data.path.")
 
 
-def _largest(args: argparse.Namespace, config: Config, described: dict[str, Any]) -> int:
+def _largest(
+    args: argparse.Namespace, config: Config, has_length: bool, described: dict[str, Any]
+) -> int:
     for flag in ("model", "batch", "write", "verify"):
         if getattr(args, flag):
             raise ConfigError(f"--{flag} has no effect with --largest. Leave one of them out.")
     ways = {"without offload": {"offload": False}, "with offload to the host": {}}
     ways |= {"with offload to NVMe": {"nvme_path": args.nvme_path}} if args.nvme_path else {}
     found: dict[str, Any] = {}
+    length = config.data.length if has_length else None
     for name, way in ways.items():
-        model = largest_model(config, length=args.length, **way, **described)  # type: ignore[arg-type]
+        model = largest_model(config, length=length, **way, **described)  # type: ignore[arg-type]
         found[name] = model and {
             "parameters": sum(leaf.size for leaf in jax.tree.leaves(model.param_shapes())),
             "layers": model.layers,

@@ -74,7 +74,8 @@ class Placement:
         }
         self._fetched = sum(t.parameter.elements_per_device * t.dtype.itemsize for t in fetched)
         # What a stage would hold without ZeRO.
-        self._weights = sum(_unsharded(t) * t.dtype.itemsize for t in own)
+        gathered = (t for t in own if t.trainable or config.zero.stage == 3)
+        self._gathered = sum(_unsharded(t) * t.dtype.itemsize for t in gathered)
         self._reduced = sum(_unsharded(t) * t.reduce_dtype.itemsize for t in own if t.trainable)
         self._layers = [
             [(exchange.tensors[leaf], leaf in link.stacked) for leaf in link.leaves]
@@ -164,8 +165,10 @@ class Placement:
     def _between_gpus(self, run: Run, needs: list[Needs]) -> dict[str, float]:
         sizes, stage, passes = self._sizes, self.config.zero.stage, run.accumulation
         gathers, scatters = [(1, 1), (1, 1), (1, passes), (2 * passes, passes)][stage]
-        weights = self._weights if stage == 3 else self._reduced
+        weights = self._gathered if stage else self._reduced
         chunks = self.config.pipeline.all_chunks // sizes[PIPE]
+        # Interleaved, the last stage sends too, which the share taken below leaves out.
+        hops = chunks * sizes[PIPE] / (sizes[PIPE] - 1) if chunks > 1 else 1
         # As in Megatron: two all-reduces of the carry in each pass over a layer.
         reductions = 4 if run.recompute == "none" else 6
         carries = [
@@ -175,7 +178,7 @@ class Placement:
             SHARD: gathers * weights + scatters * self._reduced,
             REPLICA: 2 * self._reduced / (sizes[SHARD] if stage else 1),
             TENSOR: 2 * reductions * passes * self._busiest(carries),
-            PIPE: 2 * passes * chunks * max(n.carry for n in needs) + 3 * self._fetched,
+            PIPE: 2 * passes * hops * max(n.carry for n in needs) + 3 * self._fetched,
         }
         links = collections.Counter[str]({"inside a host": 0, "between hosts": 0})
         stride = 1

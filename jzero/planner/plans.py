@@ -9,6 +9,7 @@ import numpy as np
 
 from jzero import models
 from jzero.chain.chain import as_chain
+from jzero.config import batch as batch_rules
 from jzero.config.schema import Compress, Config
 from jzero.engine import batches
 from jzero.engine.state import shapes_of
@@ -69,8 +70,9 @@ def plan(
     else:
         batch, given_rows = batches.checked(batch)
         rows = given_rows if rows is None else rows
-    rows = _rows(rows, config, described)
-    params = model.param_shapes() if params is None and isinstance(model, Decoder) else params
+    rows = rows_of(rows, config, described)
+    if params is None and isinstance(model, Decoder):
+        params = (model := _adapted(model, config)).param_shapes()
     if params is None:
         raise InputError("To plan your own model, pass its params and a batch. Shapes suffice.")
     shapes = shapes_of(jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params)
@@ -103,8 +105,9 @@ def largest_model(
     config = _base(config, described)
 
     def fits(size: int) -> bool:
-        model = _llama(size, length)
-        anatomy = Anatomy(model, model.param_shapes(), batch := _tokens(model, length), config)
+        model = _adapted(_llama(size, length), config)
+        batch, frozen = _tokens(model, length), frozen_under_lora(model, config.lora, None)
+        anatomy = Anatomy(model, model.param_shapes(), batch, config, frozen)
         rows, tokens = described.gpus, batch["input_ids"].shape[1]
         search = Search(anatomy, described, rows, tokens, nvme_path, offload, ["full"], [1])
         return any(option.load <= 1 for option in search.options())
@@ -164,7 +167,17 @@ def _tokens(model: Any, length: int | None) -> dict[str, Any]:
     return {"input_ids": jax.ShapeDtypeStruct((1, length), np.int32)}
 
 
-def _rows(rows: int | None, config: Config, machine: Machine) -> int:
+def _adapted(model: Decoder, config: Config) -> Decoder:
+    if model.lora is not None or not (lora := config.lora).rank:
+        return model
+    return models.with_lora(model, model.init, lora.rank, lora.alpha, lora.targets)[0]
+
+
+def rows_of(rows: int | None, config: Config, machine: Machine) -> int:
+    """Of a global batch: those given, or those that the config would train on this machine."""
+    if rows is None and config.batch.micro and not config.batch.size:
+        devices = max(machine.gpus // (config.pipeline.stages * config.mesh.tensor), 1)
+        rows = batch_rules.resolve(config.batch, devices).size
     if rows is None:
         return config.batch.size or machine.usual_rows
     if not isinstance(rows, int) or rows < 1:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 import textwrap
 from typing import Any
 
@@ -36,13 +37,16 @@ class Choice:
 
 def flags_for(config: Config, old: Config) -> list[str]:
     """The flags that give `old` the layout of `config`."""
-    return [f"--config.{name}={value}" for name, value in _changes(config, old).items()]
+    return [shlex.quote(f"--config.{k}={value}") for k, value in _changes(config, old).items()]
+
+
+def is_searched(setting: str) -> bool:
+    return setting.startswith(("zero.", "offload.", "pipeline.", "mesh.", "batch.", "recompute"))
 
 
 def _changes(config: Config, old: Config) -> dict[str, Any]:
     new, before = (documents.flatten(dataclasses.asdict(each)) for each in (config, old))
-    searched = ("zero.", "offload.", "pipeline.", "mesh.", "batch.", "recompute")
-    return {k: v for k, v in new.items() if k.startswith(searched) and v != before[k]}
+    return {k: v for k, v in new.items() if is_searched(k) and v != before[k]}
 
 
 @dataclasses.dataclass(frozen=True)
