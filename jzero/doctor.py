@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from jzero.chain.chain import Chain, Segment
 from jzero.checkpoint.state import restore, save
 from jzero.config.schema import Config
+from jzero.cutting.marks import cut
 from jzero.engine.engine import Engine, initialize
 from jzero.paths import PyTree
 
@@ -45,6 +46,7 @@ class Check(NamedTuple):
     tolerance: float = _EXACT
     needs_pairs: bool = False  # of devices
     resumes: bool = False
+    is_plain: bool = False  # the model is a loss function, for jzero to cut
     epochs: int = 1
 
 
@@ -82,6 +84,8 @@ def checks(folder: str) -> list[Check]:
         Check("offload to files", stage(3, offload=on_disk)),
         Check("pipeline", stage(2, pipeline={"stages": 2}), needs_pairs=True),
         Check("tensor parallelism", stage(3, mesh={"tensor": 2}), needs_pairs=True),
+        Check("hybrid sharding", stage(3, mesh={"shard": 2}), needs_pairs=True),
+        Check("plain loss function", stage(3), is_plain=True),
         Check("checkpoint", stage(3), resumes=True),
         # These round on purpose.
         Check("bf16", stage(3, precision={"dtype": "bf16"}), 0.05),
@@ -119,7 +123,8 @@ def _error(check: Check, devices: Any, params: PyTree, batches: list[Any], folde
     batches = jax.tree.map(lambda x: x[: 8 * _PASSES * len(devices)], batches) * check.epochs
     batch = {"size": len(batches[0]["y"]), "accumulation": _PASSES}
     config = Config.from_dict({"optimizer": _SGD, "batch": batch} | check.settings)
-    engine = initialize(_MODEL, config=config, devices=devices, tensor_rule=_RULE)
+    model = _plain_loss if check.is_plain else _MODEL
+    engine = initialize(model, config=config, devices=devices, tensor_rule=_RULE)
     found = _trained(engine, params, batches, folder / "saved" if check.resumes else None)
     own = config.optimizer
     plain = optax.adam(own.lr, eps=own.eps) if own.is_one_bit else optax.sgd(own.lr, own.momentum)
@@ -134,13 +139,14 @@ def _error(check: Check, devices: Any, params: PyTree, batches: list[Any], folde
     return distance(found, expected) / distance(params, expected)
 
 
-@jax.jit
-@jax.grad
-def _gradient(params: PyTree, batch: PyTree) -> jax.Array:
+def _plain_loss(params: PyTree, batch: PyTree, key: Any = None) -> jax.Array:
     x = batch["x"] @ params["in"]
     for up, down in zip(params["up"], params["down"], strict=True):
-        x += jnp.tanh(x @ up) @ down
+        x = cut(x + jnp.tanh(x @ up) @ down)
     return jnp.mean((x @ params["out"] - batch["y"]) ** 2)
+
+
+_gradient = jax.jit(jax.grad(_plain_loss))
 
 
 def _trained(engine: Engine, params: PyTree, batches: list[Any], saved: Path | None) -> PyTree:

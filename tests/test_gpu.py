@@ -104,6 +104,14 @@ def test_each_card(gpu):
     assert "all-reduce" in step.hlo and "For each GPU the compiler plans" in str(step)
 
 
+@needs_extra
+def test_plan_is_verified_by_the_compiler(monkeypatch):
+    monkeypatch.setattr("jzero.planner.plans._VERIFIED", 1)
+    first, second, *_ = jzero.plan("llama3.2-1b", gpus=4, gpu="l4", verify=True).choices
+    assert sum(first.device_bytes.values()) == pytest.approx(first.compiled_bytes, rel=0.1)
+    assert second.compiled_bytes is None
+
+
 def test_bad_requests_are_refused(monkeypatch):
     arguments = MLP, mlp_params(), regression_batches()[0]
     with pytest.raises(jzero.ConfigError, match=r"no GPU named 'h10'.*h100"):

@@ -1,6 +1,7 @@
 """The notebook runs, and so does an installed jzero outside the checkout."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -26,11 +27,20 @@ assert tuned[-1]["loss"] < tuned[0]["loss"] and own[-1] < own[0] / 2
     assert sum("<img" in data.get("text/html", "") for data in shown) == 4
 
 
-def test_wheel_runs_outside_the_checkout(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_jzero_runs_outside_the_checkout(source, tmp_path):
     pip, target = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "installed"
-    subprocess.run([*pip, "wheel", "--no-deps", f"--wheel-dir={tmp_path}", ROOT], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    subprocess.run([*pip, "install", "--no-deps", f"--target={target}", wheel], check=True)
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", f"--wheel-dir={tmp_path}", ROOT], check=True)
+        (package,) = tmp_path.glob("*.whl")
+    else:  # a repository of its own, since this checkout need not be one
+        ignored = shutil.ignore_patterns(".*", "__pycache__", "runs", "tests")
+        repository = shutil.copytree(ROOT, tmp_path / "repository", ignore=ignored)
+        git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@invalid"]
+        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
+            subprocess.run([*git, *command], check=True)
+        package = f"git+{repository.as_uri()}"
+    subprocess.run([*pip, "install", "--no-deps", f"--target={target}", package], check=True)
 
     def run(*command):
         environment = os.environ | {"PYTHONPATH": str(target)}

@@ -64,7 +64,9 @@ def test_deepspeeds_estimates_differ_only_as_the_manual_says():
         offload = dict.fromkeys(("optimizer", "gradients"), "cpu") if given["cpu_offload"] else {}
         offload |= {"params": "cpu"} if given.get("cpu_offload_params") else {}
         settings = {"zero": {"stage": stage}, "precision": {"dtype": "fp16"}, "offload": offload}
-        found, _ = state_bytes(count, gpus, **settings)
+        found, host = state_bytes(count, gpus, **settings)
+        if offload and gpus == 1:
+            assert 1.5 * host == pytest.approx(case["cpu_bytes"], rel=1e-3), case
         working = 4 * given.get("largest_layer_params", 0)
         # At stage 2 it counts a 16-bit shard of the gradient beside the fp32 one.
         extra = 2 * count / gpus if stage == 2 and not offload else 0
@@ -106,6 +108,24 @@ def test_choices_fit_are_ranked_and_keep_to_fast_links():
     assert all(sum(c.device_bytes.values()) <= 0.92 * 81050 * 2**20 for c in found.choices)
     assert found.config.pipeline.stages > 1  # 12.5 GB/s between hosts is too slow for ZeRO-3
     assert "tokens/s, estimated" in str(found) and "<table>" in found._repr_html_()
+
+
+@pytest.mark.thorough
+def test_a_trillion_parameters_on_4096_gpus():
+    sizes = {"width": 25600, "layers": 128, "heads": 200, "hidden": 84480}
+    found = jzero.plan(jzero.models.named("llama3.1-70b", **sizes), gpus=4096, length=4096)
+    assert found.parameters > 1e12 and found.fits
+    assert sum(array.nbytes for array in jax.live_arrays()) < 2**30
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    engine = jzero.initialize(TINY)
+    engine.init(TINY.param_shapes())
+    monkeypatch.setattr(summary, "_CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    limit.write_text("max\n")
+    assert summary._lack(engine, 2**20, 0) is None
+    limit.write_text(f"{2**20}\n")
+    assert "8.0 MiB of host memory, of 1.0 MiB" in summary._lack(engine, 2**20, 0)
 
 
 def test_a_plain_loss_function_is_planned_as_it_is_cut():

@@ -125,7 +125,7 @@ def test_doctor_passes_every_check(capsys):
     assert main(["doctor"]) == 0
     shown = capsys.readouterr().out
     assert "8 x cpu" in shown and "pinned_host" in shown
-    assert len(re.findall("^ok ", shown, re.MULTILINE)) == len(doctor.checks("")) == 15
+    assert len(re.findall("^ok ", shown, re.MULTILINE)) == len(doctor.checks("")) == 17
 
 
 def test_doctor_finds_a_broken_collective(monkeypatch, capsys):

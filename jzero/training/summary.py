@@ -1,5 +1,6 @@
 """What a run's step costs, known before anything is allocated: its traffic and its memory."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -23,6 +24,7 @@ from jzero.planner.plans import plan
 from jzero.planner.results import flags_for
 
 SUMMARY = "layout.json"
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,10 @@ def checked_costs(engine: Engine, model: Any, params: Any, batch: PyTree) -> Cos
 def _limits(engine: Engine) -> tuple[int | None, int]:
     """Of a device and of the host. A simulated device has no memory of its own."""
     stats = engine.layout.mesh.local_devices[0].memory_stats() or {}
-    return stats.get("bytes_limit"), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # without a limit, it is missing or says "max"
+        host = min(host, int(_CONTAINER_LIMIT.read_text()))
+    return stats.get("bytes_limit"), host
 
 
 def _lack(engine: Engine, device: int, host: int) -> str | None:
