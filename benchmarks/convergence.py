@@ -2,7 +2,7 @@
 
 python benchmarks/convergence.py TEXT [--seeds 3] [--only NAME ...] [--plot FILE.png]
 
---plot needs matplotlib. With --cache FILE.json, runs that the file holds are not repeated.
+With --cache FILE.json, runs that the file holds are not repeated.
 """
 
 import argparse
@@ -28,9 +28,10 @@ COMMON = {
     },
 }
 ADAM = {"name": "adamw", "lr": 4e-3, "weight_decay": 0.01}  # its best of 2e-3, 4e-3 and 8e-3
-LAMB = {"name": "lamb", "lr": 1e-2, "weight_decay": 0.01}
+LAMB = {"name": "lamb", "lr": 4e-2, "weight_decay": 0.01}  # of 1e-2, 2e-2, 4e-2 and 8e-2
 ONE_BIT = ADAM | {"name": "onebit_adam", "freeze_step": SWITCH}
 ZERO_ONE = ONE_BIT | {"name": "zero_one_adam", "sync_doubling": 150, "max_sync_interval": 4}
+ONE_BIT_LAMB = LAMB | {"name": "onebit_lamb", "freeze_step": SWITCH}
 PLUS = {"weights": "int8", "gradients": "int4", "second_copy": True, "host_size": 2}
 
 # The optimizer, the ZeRO stage, ZeRO++, the run to compare with, and the most that it may lose.
@@ -44,7 +45,8 @@ RUNS = {
     "0/1 Adam, no gradient phase": (ZERO_ONE | {"variance_doubling": SWITCH}, 0, {}, "AdamW", 0.02),
     "ZeRO++": (ADAM, 3, PLUS, "AdamW", 0.02),
     "LAMB": (LAMB, 0, {}, None, None),
-    "1-bit LAMB": (LAMB | {"name": "onebit_lamb", "freeze_step": SWITCH}, 0, {}, "LAMB", 0.02),
+    "1-bit LAMB": (ONE_BIT_LAMB, 0, {}, "LAMB", 0.02),
+    "1-bit LAMB, ZeRO 2": (ONE_BIT_LAMB, 2, {}, "LAMB", 0.03),
 }
 
 

@@ -39,8 +39,9 @@ class AllReduce:
 class Adam:
     """1-bit Adam, for one tensor."""
 
-    def __init__(self, w, workers, settings):
+    def __init__(self, w, workers, settings, is_sharded):
         self.w, self.workers, self.s = np.asarray(w, float), workers, settings
+        self.is_sharded = is_sharded  # whether ZeRO deals the moments out to the workers
         self.m = self.v = self.sent = np.zeros_like(self.w)
         self.reduce, self.v_updates = AllReduce(), 0
 
@@ -78,6 +79,15 @@ class Lamb(Adam):
     mean = mass = 0.0
     factor = 1.0
 
+    def momentum(self, grads):
+        if self.is_sharded:
+            return super().momentum(grads)
+        unit = np.sqrt(self.v / (1 - B2**self.v_updates))
+        before = self.m - unit * self.sent
+        own = B1 * self.sent + (1 - B1) * np.array(grads) / np.where(unit > 0, unit, 1)
+        self.sent = self.reduce(np.clip(own, -24, 24) * (unit > 0))
+        self.m = B1 * before + unit * self.sent
+
     def step(self, grads, t, lr):
         s, old, is_plain = self.s, self.m, t <= self.s.freeze_step
         self.exact(grads) if is_plain else self.momentum(grads)
@@ -94,7 +104,8 @@ class Lamb(Adam):
                 self.mass = s.trust_beta * self.mass + (1 - s.trust_beta)
         else:
             self.fresh = B2 * self.fresh + (1 - B2) * ((self.m - B1 * old) / (1 - B1)) ** 2
-            f = np.max(root / (np.sqrt(self.fresh) + EPS))
+            bias = (1 - B2**s.freeze_step) / (1 - B2**t) if s.bias_correction else 1
+            f = np.max(root / (np.sqrt(bias * self.fresh) + EPS))
             if s.weight_decay:
                 r = min(1, np.linalg.norm(adam) / np.linalg.norm(u))
                 f = r * f + 1 - r
@@ -141,10 +152,11 @@ class ZeroOneAdam(Adam):
             self.sync_interval = min(2 * self.sync_interval, self.s.max_sync_interval)
 
 
-def run(tensors, gradient, workers, settings, rates, clip_factors):
+def run(tensors, gradient, workers, settings, rates, clip_factors, is_sharded):
     """Returns the last weights, and the norm of each step's true gradient."""
     kind = {"onebit_adam": Adam, "onebit_lamb": Lamb, "zero_one_adam": ZeroOneAdam}[settings.name]
-    states, norms = {name: kind(w, workers, settings) for name, w in tensors.items()}, []
+    states = {name: kind(w, workers, settings, is_sharded) for name, w in tensors.items()}
+    norms = []
     for step, (lr, factor) in enumerate(zip(rates, clip_factors, strict=True)):
         grads = [
             gradient({name: state.weights(i) for name, state in states.items()}, step, i)

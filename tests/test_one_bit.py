@@ -70,6 +70,12 @@ CASES = {
     ),
     "adam, pipeline and tensor": (ADAM, 2, {"pipeline": PIPELINE, "mesh": {"tensor": 2}}),
     "lamb in files": (LAMB, 4, {"devices": 4, "offload": {"optimizer": "nvme", "params": "nvme"}}),
+    "lamb, pipeline": (LAMB, 2, {"stage": 0, "devices": 4, "pipeline": PIPELINE}),
+    "lamb, hybrid, on the host": (
+        LAMB,
+        2,
+        {"devices": 4, "mesh": {"shard": 2}, "offload": ON_HOST},
+    ),
     "0/1, pipeline, in files": (
         ZERO_ONE,
         2,
@@ -119,8 +125,9 @@ def test_equals_numpy(case, tmp_path, monkeypatch):
     settings, norms = engine.config.optimizer, history[:, 1]
     rates = settings.lr * (1 + np.arange(len(batches)) / 10)
     clipping = np.minimum(1, layout.get("clip_norm", np.inf) / norms)
+    is_sharded = engine.config.zero.stage > 0 and "hybrid" not in case
     expected, true_norms = one_bit_reference.run(
-        by_layer(params), gradient, workers, settings, rates, clipping
+        by_layer(params), gradient, workers, settings, rates, clipping, is_sharded
     )
     chex.assert_trees_all_close(by_layer(engine.params(state)), expected, rtol=1e-4, atol=5e-6)
     np.testing.assert_allclose(norms[:2], true_norms[:2], rtol=1e-4)
@@ -170,7 +177,8 @@ def test_every_element_of_awkward_tensors_gets_its_own_gradient(layout):
     state, history = train(engine, params, [batch] * 30)
     gradient = jax.grad(AWKWARD)(params, batch, None)
     expected = jax.tree.map(lambda w, g: w - 0.3 * np.sign(g), params, gradient)
-    # A block that holds padding lags a little. An element with a wrong gradient is 0.3 or 0.6 off.
+    # Padding lowers a block's scale, so its errors hold back 0.008 if it is half padding, and 0.014
+    # if two thirds. An element with a wrong gradient is 0.3 or 0.6 off.
     chex.assert_trees_all_close(engine.params(state), expected, atol=0.02)
     assert history[4:, 1].mean() == pytest.approx(float(optax.tree.norm(gradient)), rel=0.08)
 
@@ -277,6 +285,14 @@ def test_resume_on_another_layout_restarts_the_errors_and_says_so(half_precision
     for _ in range(10):
         state, metrics = engine.step(state, batch)
     assert metrics.loss < 0.9 * history[-1, 0]
+
+
+def test_lamb_restarts_its_buffers_where_they_change_their_unit(tmp_path):
+    whole, sharded = (make_engine(MLP, LAMB, stage=stage, devices=2) for stage in (0, 1))
+    jzero.save(tmp_path, whole, train(whole, mlp_params(), regression_batches(steps=5))[0])
+    with pytest.warns(jzero.JzeroWarning, match="error buffers of onebit_lamb restart at zero"):
+        state = jzero.restore(tmp_path, sharded, mlp_params())
+    assert not any(buffer.any() for buffer in state.buffers.values())
 
 
 @pytest.mark.parametrize(("stage", "formula"), [(0, 20.14 + 4 / 8), (3, 8.14 + 16 / 8)])

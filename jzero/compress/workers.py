@@ -3,7 +3,7 @@
 A worker is a device of the data axes, or with hybrid sharding a group of them. It needs the whole
 momentum, which ZeRO shards. But the momentum is the last message, so each worker keeps just that,
 at 1.125 bits an element. The optimizer gets the gradient that leads to the new message, and so it
-stays sharded or offloaded, and never has to be read.
+stays sharded or offloaded, and its momentum never has to be read.
 
 The momentum from before the switch is not sent. It stays in the optimizer, and decays there.
 """
@@ -40,6 +40,7 @@ from jzero.zero.reduction import Gradients, Sums
 
 Buffers = dict[str, Shard]
 _SERVER = "server_error"
+_MOST_UNITS = 24  # or an element whose frozen size is near zero would drown its block
 
 
 class Workers:
@@ -56,6 +57,13 @@ class Workers:
         ]
         self.packs = packs_of({leaf: self.tensors[leaf].reduced for leaf in self.trained})
         self.buffers = self._plan_buffers()
+        # LAMB sends each element in units of its gradients' frozen size, so that large elements
+        # do not drown the small ones of their block. For that a worker needs all of `nu`.
+        self.evens_out = (
+            config.optimizer.name == "onebit_lamb"
+            and self.count > 1
+            and not any(self.axis in t.optimizer.over for t in self.trained.values())
+        )
 
     def _plan_buffers(self) -> dict[str, tuple[Tiling, Any]]:
         memory = MEMORIES[self.config.offload.gradients]
@@ -88,7 +96,7 @@ class Workers:
             for leaf, t in pack.tilings.items()
         ]
         shapes = {name: tiling.shape for name, (tiling, _) in self.buffers.items()}
-        facts = json.dumps([self.mesh.devices.shape, tiles, shapes])
+        facts = json.dumps([self.mesh.devices.shape, tiles, shapes] + ["evened"] * self.evens_out)
         return f"{zlib.crc32(facts.encode()):08x}"
 
     def own_sums(self, sums: Sums) -> Sums:
@@ -181,7 +189,11 @@ class Round:
         self, index: int, pack: Pack, sums: Gradients, factor: Any, own: Buffers, row: Any
     ) -> tuple[Buffers, Any]:
         wanted, b1 = factor * pack.pack(pack.read(sums, row)), self._rule.b1
-        if self._phase is Phase.MOMENTUM:
+        if self._workers.evens_out:
+            unit = self._unit(pack, row)
+            wanted = b1 * self._last_momentum(index, row) + (1 - b1) * wanted / unit
+            wanted = jnp.where(unit > 0, jnp.clip(wanted, -_MOST_UNITS, _MOST_UNITS), 0)
+        elif self._phase is Phase.MOMENTUM:
             wanted = b1 * self._last_momentum(index, row) + (1 - b1) * wanted
         elif self._phase is not Phase.GRADIENT:
             own, wanted = self._local_step(index, pack, wanted, own, row)
@@ -227,6 +239,8 @@ class Round:
         mean = signs.read(mean) if self._workers.count > 1 else mean
         if self._phase is Phase.MOMENTUM:
             mean = (mean - self._rule.b1 * self._last_momentum(index, row)) / (1 - self._rule.b1)
+        if self._workers.evens_out:
+            mean *= self._unit(pack, row)
 
         def put(leaf: int, part: jax.Array) -> Shard:
             tiling = self._workers.trained[leaf].reduced
@@ -235,6 +249,10 @@ class Round:
             return shards.write(grads[leaf], tiling, pack.window(row), part)
 
         return {leaf: put(leaf, part) for leaf, part in pack.unpack(mean).items()}, None
+
+    def _unit(self, pack: Pack, row: Any) -> jax.Array:
+        nu = pack.pack(pack.read(self._optimizer.nu, row))
+        return self._rule.gradient_rms(nu, self._optimizer)
 
     def _last_momentum(self, index: int, row: Any) -> jax.Array:
         message = self._read(self.buffers, f"message/{index}", row)

@@ -96,17 +96,24 @@ class OneBit:
             m, v = m / (1 - self.b1**state.count), v / (1 - self.b2**state.nu_count)
         return m / (jnp.sqrt(v) + self.eps) + decay * w
 
+    def gradient_rms(self, v: jax.Array, state: FrozenState) -> jax.Array:
+        """Of each element, over the exact updates."""
+        return jnp.sqrt(v) / jnp.sqrt(1 - self.b2**state.nu_count)
+
     def _clamped(self, m: jax.Array, v: jax.Array, state: FrozenState) -> jax.Array:
         """This also holds still every element that never had a gradient."""
-        limit = _CLAMP / jnp.sqrt(1 - self.b2**state.nu_count) * jnp.sqrt(v)
+        limit = _CLAMP * self.gradient_rms(v, state)
         is_plain = state.count <= phases.last_plain_update(self.settings)
         return jnp.where(is_plain, m, jnp.clip(m, -limit, limit))
 
     def _lamb(self, grads: PyTree, state: FrozenState, params: PyTree) -> tuple[PyTree, Any]:
         settings, rate = self.settings, self.rate
         is_late = phases.is_frozen(settings, state.count)
+        filling: Any = 1
         if settings.bias_correction:
             rate *= jnp.sqrt(1 - self.b2**state.count) / (1 - self.b1**state.count)
+            # The fresh moment grows even under steady gradients, which must not shrink the steps.
+            filling = (1 - self.b2**state.count) / (1 - self.b2**state.nu_count)
 
         def one(w: Any, g: Any, m: Any, v: Any, old: Trust, decay: float, is_stack: bool) -> Any:
             root = jnp.sqrt(v) + self.eps
@@ -122,7 +129,8 @@ class OneBit:
 
             fresh_nu = self.b2 * old.fresh_nu + (1 - self.b2) * g * g
             axes = tuple(range(is_stack, w.ndim))
-            factor = jnp.max(root / (jnp.sqrt(fresh_nu) + self.eps), axes, keepdims=True, initial=0)
+            fresh_root = jnp.sqrt(fresh_nu / filling) + self.eps
+            factor = jnp.max(root / fresh_root, axes, keepdims=True, initial=0)
             if decay:
                 share = transforms.trust_ratio(
                     transforms.layer_norms(adam, is_stack), u_norm, (0, 1)
