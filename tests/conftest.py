@@ -1,3 +1,4 @@
+import collections
 import os
 import shutil
 import signal
@@ -18,6 +19,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if seen[item.function] % sampled.args[0]:
+                item.add_marker("thorough")
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True, scope="module")

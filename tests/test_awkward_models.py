@@ -176,6 +176,7 @@ def test_idle_head_gets_no_stale_gradient():
     ids=["odd", "five numbers"],
 )
 @pytest.mark.parametrize("is_offloaded", [False, True])
+@pytest.mark.sampled(3)
 def test_tiny_and_odd_tensors(shapes, devices, stage, is_offloaded, tmp_path):
     def add_one(updates, params):  # so that any padding that reached the norm would show
         return jax.tree.map(lambda u: u + 1, updates)

@@ -73,6 +73,7 @@ def test_readme_run(tmp_path):
     assert events.read_bytes().count(b"tokens_per_s") == 300
 
 
+@pytest.mark.thorough
 def test_progress_bar_on_a_terminal_and_the_same_losses_on_other_layouts(tmp_path, book):
     ours, theirs = pty.openpty()
     command = [*SCRIPT, *SHORT, book, f"--workdir={tmp_path / 'a'}", "--cpu_devices=3"]

@@ -26,6 +26,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+@pytest.mark.sampled(3)
 def test_example_learns(path):
     shown = subprocess.run(
         [sys.executable, path], capture_output=True, text=True, check=True
@@ -70,6 +71,7 @@ def test_offload_page():
     assert step.device_bytes < step.card_bytes < step.host_bytes
 
 
+@pytest.mark.thorough
 def test_finetuning_page(capsys):
     pytest.importorskip("transformers")
     flags = ["--config.steps=1", "--config.log.sample_tokens=0", "--config.data.length=8"]

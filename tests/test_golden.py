@@ -20,8 +20,14 @@ def test_all_runs_are_here():
 
 
 @pytest.mark.filterwarnings("ignore:These DeepSpeed keys have no effect")
-@pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("turn", [None, 0, *(thorough(turn) for turn in (1, 2, 3))])
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        (name, turn) if turn is None or (turn, index % 3) == (0, 0) else thorough(name, turn)
+        for turn in (None, 0, 1, 2, 3)
+        for index, name in enumerate(RUNS)
+    ],
+)
 def test_run(name, turn, tmp_path):
     """As recorded, and in four turns under each schedule and each stage, twice with tensor 2."""
     run = golden(f"runs/{name}.json")

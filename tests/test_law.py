@@ -104,6 +104,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The optimizer treats", "ignore:o
 @pytest.mark.filterwarnings("ignore:recompute=full")
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.sampled(3)
 def test_law(optimizer, stage, tmp_path):
     draw = random.Random(f"{optimizer} {stage}")
     chain, params = random_model(draw)
@@ -139,6 +140,7 @@ MESHES = [
 
 
 @pytest.mark.parametrize("case", range(32))
+@pytest.mark.sampled(3)
 def test_law_on_a_mesh(case, tmp_path):
     """Each schedule meets each ZeRO stage twice. Optimizers and meshes take turns."""
     draw = random.Random(case)

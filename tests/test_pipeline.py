@@ -74,6 +74,7 @@ def test_mlp_on_two_stages_of_four_replicas(stage, place):
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.sampled(3)
 def test_unlike_layers_with_awkward_carries_and_changing_shapes(schedule, recompute):
     def embed(p, _, batch, key):
         return {
@@ -194,6 +195,7 @@ def test_memory_under_1f1b_is_flat_in_micro_batches():
 
 
 @pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.sampled(3)
 def test_memory_is_near_the_formula_for_one_stages_share(stage):
     model = jzero.models.named("gpt2-tiny", layers=64, width=256)
     engine = make_engine(model, stage=stage, micro=1, clip_norm=1, pipeline={"stages": 4})

@@ -40,6 +40,7 @@ def state_bytes(count, gpus, **settings):
 
 
 @pytest.mark.parametrize("case", COMPILED, ids=lambda case: case["model"])
+@pytest.mark.sampled(2)
 def test_memory_is_within_a_tenth_of_the_gpu_compilers(case):
     model, config = jzero.models.named(case["model"]), jzero.Config(**case["config"])
     anatomy = Anatomy(model, model.param_shapes(), row(case["length"]), config)

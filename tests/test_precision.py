@@ -15,6 +15,7 @@ import jzero
 @pytest.mark.parametrize(
     ("dtype", "stages"), [("fp16", 1), ("fp16", 2), ("bf16", 1), ("bf16", 2), ("fp32", 1)]
 )
+@pytest.mark.sampled(3)
 def test_non_finite_step_moves_nothing(stage, dtype, stages):
     scale = {"initial_power": 8, "hysteresis": 1} if dtype == "fp16" else {}
     config = jzero.Config(

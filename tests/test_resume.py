@@ -142,6 +142,7 @@ def test_kills_during_saves_end_in_the_same_weights(tmp_path, unbroken, capsys):
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.thorough
 def test_a_launched_run_outlives_a_kill_and_saves_on_one_signal(tmp_path, unbroken):
     run, log = tmp_path / "run", tmp_path / "log"
     changes = {"steps": 100_000, "batch.micro": 1, "checkpoint.every_minutes": 0.001}
