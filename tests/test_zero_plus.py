@@ -87,6 +87,15 @@ def test_a_step_is_the_plain_one_but_for_the_rounding(compress, layout, bound):
     assert min(errors) > 1e-3 and max(errors) < bound
 
 
+def test_what_is_kept_in_fp32_is_not_rounded_in_an_fp32_run_either():
+    params, (batch,) = mlp_params(), regression_batches(steps=1)
+    params["out"] = np.sign(params["out"]) / 4  # int8 holds this exactly
+    settings = {"compress": {"weights": "int8"}, "precision": {"keep_fp32": ("in", "layers")}}
+    engine = make_engine(MLP, SGD, devices=4, **settings)
+    loss = float(engine.evaluate(engine.init(params), batch).loss)
+    assert loss == pytest.approx(float(mlp_loss(params, batch, None)), rel=1e-5)
+
+
 def test_frozen_weights_alone_are_rounded():
     params, (batch,) = mlp_params(), regression_batches(steps=1)
     # Levels of int8 that every block of the stack can hold, and a nudge that it cannot.

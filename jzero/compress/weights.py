@@ -17,7 +17,7 @@ from jzero.compress import codes
 from jzero.compress.hosts import Hosts
 from jzero.config.schema import Config
 from jzero.layout import tensor_axis
-from jzero.layout.layout import DTYPES, Layout, Tensor
+from jzero.layout.layout import Layout, Tensor
 from jzero.layout.mesh import SHARD
 from jzero.layout.tiling import Memory, Tiling
 from jzero.layout.windows import Window
@@ -131,7 +131,7 @@ def _is_quantised(tensor: Tensor, config: Config) -> bool:
     is_asked = settings.weights != "none" or (
         settings.frozen_weights != "none" and not tensor.trainable
     )
-    return is_asked and tensor.dtype == DTYPES[config.precision.dtype]
+    return is_asked and not tensor.is_exact
 
 
 def _within_a_host(tiling: Tiling, hosts: Hosts) -> Tiling:

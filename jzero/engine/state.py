@@ -16,7 +16,7 @@ from jzero.layout.layout import FP32, Layout
 from jzero.layout.tiling import Memory, Tiling
 from jzero.offload.swapped import Swapped
 from jzero.optim.loss_scale import ScaleState
-from jzero.paths import PyTree, map_with_paths
+from jzero.paths import PyTree, is_function, map_with_paths
 
 
 @jax.tree_util.register_dataclass
@@ -90,6 +90,11 @@ def shapes_of(params: PyTree) -> PyTree:
         return jax.ShapeDtypeStruct(leaf.shape, dtype)
 
     return map_with_paths(shape, params)
+
+
+def shapes_made_by(params: Any) -> PyTree:
+    """As `shapes_of`, also for the function of a key that makes the parameters."""
+    return shapes_of(jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params)
 
 
 def store(layout: Layout, params: PyTree) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

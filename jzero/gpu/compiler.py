@@ -10,12 +10,12 @@ from jax.experimental import topologies
 
 from jzero.config.schema import Config
 from jzero.engine.engine import initialize
-from jzero.engine.state import shapes_of
+from jzero.engine.state import shapes_made_by
 from jzero.errors import ConfigError, JzeroError
 from jzero.gpu.cards import Card, card_named
 from jzero.layout.layout import Layout, format_bytes
 from jzero.optim.phases import phases_of
-from jzero.paths import PyTree, is_function
+from jzero.paths import PyTree
 
 _PER_HOST = 8
 
@@ -57,7 +57,7 @@ def compile_step(
         gpu: t4, l4, a100, a100-40gb, h100 or h200.
     """
     card = card_named(gpu)
-    shapes = shapes_of(jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params)
+    shapes = shapes_made_by(params)
     if isinstance(config, Config) and config.offload.nvme_path:
         raise ConfigError(
             "Offload to nvme calls back into Python, which JAX compiles only for a GPU that is "

@@ -38,6 +38,7 @@ class Tensor:
     optimizer: Tiling  # the master copy. The moments are split like it.
     gathers_once: bool = False  # `parameter` is sharded only between steps
     is_stack: bool = False  # the model says that its first axis counts layers
+    is_exact: bool = False  # an integer, or kept in fp32: never to be rounded
 
     @property
     def reduced(self) -> Tiling:
@@ -209,6 +210,7 @@ def plan_layout(
             optimizer=split if stage >= 1 else unsplit,
             gathers_once=gathers_once,
             is_stack=index in stacks,
+            is_exact=keep_fp32 or not is_float,
         )
 
     tensors = tuple(plan(i, flag) for i, flag in enumerate(_frozen_flags(frozen, shapes)))

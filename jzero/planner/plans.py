@@ -12,7 +12,7 @@ from jzero.chain.chain import as_chain
 from jzero.config import batch as batch_rules
 from jzero.config.schema import Compress, Config
 from jzero.engine import batches
-from jzero.engine.state import shapes_of
+from jzero.engine.state import shapes_made_by
 from jzero.errors import ConfigError, InputError, suggest
 from jzero.gpu import compile_step
 from jzero.layout.layout import Frozen, TensorRule
@@ -20,7 +20,7 @@ from jzero.models.decoder import Decoder
 from jzero.models.huggingface import architecture
 from jzero.models.lora import frozen_under_lora
 from jzero.models.sizes import SIZES
-from jzero.paths import PyTree, is_function
+from jzero.paths import PyTree
 from jzero.planner.anatomy import Anatomy
 from jzero.planner.machine import Machine, describe
 from jzero.planner.results import Choice, Plan
@@ -75,7 +75,7 @@ def plan(
         params = (model := _adapted(model, config)).param_shapes()
     if params is None:
         raise InputError("To plan your own model, pass its params and a batch. Shapes suffice.")
-    shapes = shapes_of(jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params)
+    shapes = shapes_made_by(params)
     frozen = frozen_under_lora(model, config.lora, frozen)
     (chain := as_chain(model)).check_batch(batch)
     anatomy = Anatomy(chain, shapes, batch, config, frozen, tensor_rule)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ from jzero.checkpoint.state import start_save
 from jzero.config.schema import Config
 from jzero.engine.batches import from_own_rows, own_rows
 from jzero.engine.engine import Engine, Metrics
-from jzero.engine.state import State, to_host
+from jzero.engine.state import State, shapes_made_by, to_host
 from jzero.errors import warn
 from jzero.layout.mesh import DATA
 from jzero.models import tokens
@@ -39,8 +40,10 @@ def train(config: Config, workdir: Path, profiled: range = range(0)) -> bool:
 
     with contextlib.ExitStack() as held:
         job.first("the lock", lambda: held.enter_context(guards.locked(workdir)))
-        with feed.batches(0) as batches:
-            costs = summary.checked_costs(engine, given.trained, params, next(batches))
+        shapes = shapes_made_by(params)
+        costs = functools.cache(lambda: summary.checked_costs(engine, given.trained, shapes, feed))
+        if job.first("start-up", lambda: max(series.by_step(folder), default=0)) < feed.steps:
+            costs()  # before anything is allocated
         state, rows = resume.first_state(folder, engine, params, feed.checksum)
         del params  # the host's copy
         done = int(state.step)
@@ -58,11 +61,12 @@ def train(config: Config, workdir: Path, profiled: range = range(0)) -> bool:
             return True
         job.first("start-up", lambda: series.require_writable(folder))
         profile = held.enter_context(Profile(workdir, profiled, range(done + 1, feed.steps + 1)))
+        lines = costs().lines  # in every process
         if job.is_first():
             inputs.write_config(workdir, config)
-            summary.write(workdir, engine, costs)
+            summary.write(workdir, engine, costs())
         print(feed.describe())
-        print(engine.layout, *costs.lines, sep="\n", flush=True)
+        print(engine.layout, *lines, sep="\n", flush=True)
         split = NamedSharding(engine.layout.mesh, PartitionSpec(DATA))
         stop = held.enter_context(guards.StopSignals())
         log = logs.Logs(workdir, done, engine.config) if job.is_first() else None

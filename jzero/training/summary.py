@@ -7,21 +7,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jzero.config import batch as batch_rules
 from jzero.engine.engine import Engine
-from jzero.engine.state import shapes_of
 from jzero.errors import ConfigError, JzeroError
 from jzero.gpu.compiler import planned_bytes
 from jzero.layout.layout import format_bytes
 from jzero.layout.mesh import data_devices
 from jzero.layout.tiling import Memory
 from jzero.optim.phases import phases_of
-from jzero.paths import PyTree, is_function
+from jzero.paths import PyTree
 from jzero.planner import machine
 from jzero.planner.plans import plan
 from jzero.planner.results import flags_for
+from jzero.training.feed import Feed
 
 SUMMARY = "layout.json"
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -33,9 +31,10 @@ class Costs:
     device_bytes: int
 
 
-def checked_costs(engine: Engine, model: Any, params: Any, batch: PyTree) -> Costs:
+def checked_costs(engine: Engine, model: Any, shapes: PyTree, feed: Feed) -> Costs:
     """Compiles every phase, so that one which cannot work or fit fails now, not at the switch."""
-    shapes = shapes_of(jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params)
+    with feed.batches(0) as batches:
+        batch = next(batches)
     state, lines, most = engine.init(shapes), [], 0
     names = [phase.value for phase in phases_of(engine.config.optimizer)]
     for name in names:
