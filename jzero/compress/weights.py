@@ -23,7 +23,8 @@ from jzero.layout.tiling import Memory, Tiling
 from jzero.layout.windows import Window
 from jzero.offload import shards
 from jzero.offload.shards import Shard
-from jzero.zero import collectives
+from jzero.zero import collectives, order
+from jzero.zero.order import Turn
 
 Parts = dict[int, jax.Array]  # by the index of the leaf
 
@@ -61,18 +62,23 @@ class Gathers:
                 empty = shards.empty(tiling, self._stored[leaf].dtype)
                 by_depth.setdefault(tiling.layers, {})[leaf] = empty
 
-        def copy(row: Any, copies: dict[int, Shard]) -> dict[int, Shard]:
+        def copy(row: Any, copies: dict[int, Shard], turn: Turn = None) -> dict[int, Shard]:
             own = {
                 i: shards.read(weights[i], self._stored[i].parameter, Window(row)) for i in copies
             }
+            own = {leaf: order.after(turn, x) for leaf, x in own.items()}
             parts = self._on_own_parts(self._between_hosts, own)
             return {
                 i: shards.write(copies[i], self.copies[i], Window(row), parts[i]) for i in parts
             }
 
         done: dict[int, Shard] = {}
+        whole = by_depth.pop(None, {})
+        turn = order.first_turn() if by_depth else None
         for layers, copies in by_depth.items():
-            done |= lax.fori_loop(0, layers, copy, copies) if layers else copy(None, copies)
+            turn, copied = order.loop(turn, layers or 0, copy, copies)
+            done |= copied
+        done |= copy(None, whole, turn) if whole else {}
         return [done.get(home(leaf), shard) for leaf, shard in enumerate(weights)]
 
     def __call__(self, own: Parts) -> list[jax.Array]:

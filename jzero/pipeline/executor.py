@@ -53,6 +53,7 @@ class _Loop:
     handed: Buffers  # from a backward pass, for the weight pass
     sums: Gradients
     terms: Terms
+    turn: order.Turn = None  # of the latest reduction
 
 
 _with = dataclasses.replace
@@ -155,7 +156,9 @@ class Executor:
             if self._table.stages > 1:
                 # Not a loop of 0 or 1 rounds: XLA would hoist the arithmetic out to every stage.
                 return lax.cond(count > 0, lambda: one_layer(0, loop), lambda: loop)
-            if len(self._links) > _FEW_SEGMENTS and link.gathers and order.ignores_barriers():
+            is_one_of_many = len(self._links) > _FEW_SEGMENTS and link.gathers
+            reduces_beside_a_loop = reverse and loop.turn is not None and link.trained
+            if reduces_beside_a_loop or (is_one_of_many and order.ignores_barriers()):
                 return order.in_one_go(functools.partial(one_layer, 0), loop)
             loop, shards = self._in_order(link, loop, reverse)
             return one_layer(0, loop)
@@ -220,12 +223,14 @@ class GradientExecutor(Executor):
         self._handed = stash([split.handed for split in self._splits])
 
     def _start(self) -> _Loop:
+        reduces = any(tensor.gradient.over for tensor in self._reduction.tensors)
         return _with(
             super()._start(),
             d_carries=self._d_carries.zeros(self._crossing),
             saved=self._saved.zeros(),
             handed=self._handed.zeros(),
             sums=self._reduction.start(),
+            turn=order.first_turn() if reduces and len(self._links) > 1 else None,
         )
 
     def _work(self, loop: _Loop, rows: dict[Pass, jax.Array]) -> _Loop:
@@ -289,4 +294,8 @@ class GradientExecutor(Executor):
     def _add(self, link: ShardedLink, layer: Layer, d_weights: Arrays, loop: _Loop) -> _Loop:
         new = dict(zip(link.trained, d_weights, strict=True))
         rows = {leaf: link.row_of(leaf, layer) for leaf in new}
-        return _with(loop, sums=self._reduction.add(loop.sums, new, rows))
+        if filled := [leaf for leaf in new if new[leaf].size]:
+            smallest = min(filled, key=lambda leaf: new[leaf].size)
+            new[smallest] = order.after(loop.turn, new[smallest])
+        sums = self._reduction.add(loop.sums, new, rows)
+        return _with(loop, sums=sums, turn=order.next_turn(loop.turn))

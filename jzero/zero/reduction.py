@@ -12,7 +12,8 @@ from jzero.layout.mesh import REPLICA, SHARD
 from jzero.layout.tiling import Tiling
 from jzero.layout.windows import Window
 from jzero.offload import shards
-from jzero.zero import collectives
+from jzero.zero import collectives, order
+from jzero.zero.order import Turn
 
 Gradients = dict[int, shards.Shard]  # by the index of the leaf
 Sum = Callable[[Sequence[jax.Array], Sequence[Tiling]], list[jax.Array]]
@@ -66,13 +67,16 @@ class DenseReduction:
             tiling = self.tensors[leaf].gradient
             if self._between_groups or (has_shards and not tiling.over):
                 by_depth.setdefault(tiling.layers, {})[leaf] = total
-        done = dict(sums)
+        done, whole = dict(sums), by_depth.pop(None, {})
+        turn = order.first_turn() if by_depth else None
         for layers, group in by_depth.items():
-            done |= self._finish_by_layer(group, layers) if layers else self._finish_whole(group)
-        return done
+            turn, finished = self._finish_by_layer(group, layers or 0, turn)
+            done |= finished
+        return done | self._finish_whole(whole, turn) if whole else done
 
-    def _finish_whole(self, sums: Gradients) -> Gradients:
+    def _finish_whole(self, sums: Gradients, turn: Turn) -> Gradients:
         own = {leaf: shards.read(x, self.tensors[leaf].gradient) for leaf, x in sums.items()}
+        own = {leaf: order.after(turn, x) for leaf, x in own.items()}
         return {i: shards.of(x, self.tensors[i].reduced) for i, x in self._finish(own).items()}
 
     @property
@@ -93,7 +97,7 @@ class DenseReduction:
         sums = how(sent, [tensor.optimizer for tensor in tensors.values()])
         return {i: x.astype(tensors[i].grad_dtype) for i, x in zip(tensors, sums, strict=True)}
 
-    def _finish_by_layer(self, sums: Gradients, layers: int) -> Gradients:
+    def _finish_by_layer(self, sums: Gradients, layers: int, turn: Turn) -> tuple[Turn, Gradients]:
         """Reducing a whole stack at once would cost a temporary of its full size."""
         tensors = {leaf: self.tensors[leaf] for leaf in sums}
         # A shard stays inside the whole sum, unless it is padded or that is off the device.
@@ -117,4 +121,4 @@ class DenseReduction:
             return {leaf: put(leaf, part) for leaf, part in self._finish(own).items()}
 
         own = {i: shards.empty(tensors[i].reduced, total.dtype) for i, total in apart.items()}
-        return lax.fori_loop(0, layers, one_layer, sums | own)
+        return order.loop(turn, layers, one_layer, sums | own)

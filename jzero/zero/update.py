@@ -67,12 +67,19 @@ class Update:
         self._flow, self._inputs, self._offload = flow, inputs, offload
         self._values = values = Values(flow, inputs)
         self.whole = values.whole
+        self._turn: order.Turn = None  # of the latest loop that has collectives
         for _, ops in sorted(group(flow.graph.ops, flow.rounds.__getitem__).items()):
             reductions = [op for op in ops if flow.kinds[op] is Kind.REDUCE]
             last: list[Value] = []
-            for together in self._passes(reductions, lambda op: op.inputs[0], flow.tiling):
-                self._reduce(together, last)
+            passes = self._passes(reductions, lambda op: op.inputs[0], flow.tiling)
+            # Over `tensor`, XLA puts collectives into these loops too.
+            is_split = any(flow.tiling(op.inputs[0]).tensor_axis for op in reductions)
+            if (turn := order.first_turn() if is_split else None) is not None:
+                passes.sort(key=lambda own: windows.count(flow.tiling(own[0].inputs[0])) > 1)
+            for together in passes:
+                self._reduce(together, last, turn)
                 last = [op.outputs[0] for op in together]
+                turn = None if turn is None else order.following(turn, list(map(self.whole, last)))
             for op in ops:
                 if flow.kinds[op] is Kind.LAYERS:
                     self._map_layers(op)
@@ -87,6 +94,7 @@ class Update:
         on_host = self._compute_on_host(writes) if self._offload.update == "host" else {}
         streamed = [write for write in writes if write.over not in on_host]
         passes = self._passes(streamed, lambda write: write.over, self._target)
+        passes.sort(key=lambda own: windows.count(self._target(own[0].over)) == 1)  # loops first
         sources = [values.prepare(map(self._root, together)) for together in passes]
         for together, read in zip(passes, sources, strict=True):
             # A file that one pass reads and another overwrites must be read first.
@@ -141,7 +149,7 @@ class Update:
         else:
             self._values.store(value, shards.of(cut(result, tiling, WHOLE), tiling), tiling)
 
-    def _reduce(self, ops: Sequence[Op], last: Sequence[Value]) -> None:
+    def _reduce(self, ops: Sequence[Op], last: Sequence[Value], turn: order.Turn) -> None:
         """`last` are the results of the pass before."""
         roots = [Root(op.inputs[0], self._flow.tiling(op.inputs[0])) for op in ops]
         values, first = self._values, roots[0].tiling
@@ -150,7 +158,7 @@ class Update:
             values.store(value, result, Tiling(value.shape))
 
         def partial_results(index: Any) -> list[jax.Array]:
-            window, results = windows.nth(first, index), []
+            window, results = windows.nth(first, order.after(turn, index)), []
             for op, root, part in zip(ops, roots, values.parts(roots, window), strict=True):
                 neutral = _COMBINERS[op.name].neutral(part.dtype)
                 part = collectives.fill_padding(part, root.tiling, window.row, neutral)
@@ -197,10 +205,18 @@ class Update:
             return lax.fori_loop(0, tiling.shards, keep, results)
 
         results = [shards.empty(tiling, value.dtype) for value in op.outputs]
-        results = lax.fori_loop(0, -(-layers // tiling.shards), one_round, results)
+        results = self._loop(-(-layers // tiling.shards), one_round, results)
         values.file_reads.append(shards.read(results[0], tiling, windows.nth(tiling, 0)))
         for value, result in zip(op.outputs, results, strict=True):
             values.store(value, result, tiling)
+
+    def _loop(self, rounds: int, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+        turn = order.first_turn() if self._turn is None else self._turn
+        self._turn, carry = order.loop(turn, rounds, body, carry)
+        return carry
+
+    def _gathers(self, writes: Sequence[Write]) -> bool:
+        return any(self._root(write).tiling != self._target(write.over) for write in writes)
 
     def _target(self, over: Value) -> Tiling:
         return self._inputs[over][1]
@@ -222,6 +238,8 @@ class Update:
             read: Parts = {v: x for v, x in zip(olds, ahead, strict=True) if x is not None}
             parts, new = self._values.parts(roots, window, read), []
             for array, part, root, target in zip(arrays, parts, roots, targets, strict=True):
+                if count == 1 and root.tiling != target:
+                    part = order.after(self._turn, part)
                 part = retile(part, root.tiling, target)
                 part = collectives.fill_padding(part, target, window.row, 0)
                 new.append(shards.write(array, target, window, part))
@@ -241,6 +259,8 @@ class Update:
 
         if count == 1:
             arrays = overwrite(0, arrays, read(0, arrays))
+        elif self._gathers(writes):
+            arrays, _ = self._loop(count, one_window, (arrays, read(0, arrays)))
         else:
             arrays, _ = lax.fori_loop(0, count, one_window, (arrays, read(0, arrays)))
         return dict(zip(olds, arrays, strict=True))
@@ -265,8 +285,9 @@ class Update:
         def size(writes: Sequence[Write]) -> int:
             return sum(self._target(write.over).elements_per_device for write in writes)
 
-        def overwrite(writes: Sequence[Write], arrays: list[Shard]) -> list[Shard]:
-            return list(self._write(writes, arrays, sources).values())
+        def overwrite(writes: Sequence[Write], both: tuple[Any, list[Shard]]) -> tuple[Any, Any]:
+            self._turn, arrays = both
+            return order.next_turn(self._turn), list(self._write(writes, arrays, sources).values())
 
         done = {write.over: array for write, array in zip(writes, arrays, strict=True)}
         turns, share = [list[Write]()], size(writes) / _TURNS
@@ -274,9 +295,12 @@ class Update:
             if size(turns[-1]) >= share:
                 turns.append([])
             turns[-1] += own
+        if self._turn is None and self._gathers(writes):
+            self._turn = order.first_turn()
         for turn in turns:
             olds = [write.over for write in turn]
-            new = order.in_one_go(functools.partial(overwrite, turn), [done[old] for old in olds])
+            both = self._turn, [done[old] for old in olds]
+            self._turn, new = order.in_one_go(functools.partial(overwrite, turn), both)
             done |= zip(olds, new, strict=True)
         return done
 
