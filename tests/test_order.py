@@ -1,4 +1,4 @@
-"""Before JAX 0.12, the CPU mixes up a loop's collectives with later ones that do not wait for it."""
+"""Before JAX 0.12, the CPU mixes up a loop's collectives with later ones that do not wait."""
 
 import functools
 import re
