@@ -68,6 +68,7 @@ def test_run(name, turn, tmp_path):
         assert (tensor**2).sum() == pytest.approx(squares, rel=relative), key
 
 
+@pytest.mark.filterwarnings("ignore:Without warmup_max_lr")
 @pytest.mark.parametrize("row", golden("schedules.json"), ids=lambda row: row["type"])
 def test_schedule(row):
     config = jzero.Config.from_deepspeed(

@@ -90,7 +90,9 @@ def test_jax_detects_a_cluster_only_when_asked(monkeypatch):
     jzero.join_processes()
     assert calls == []
     jzero.join_processes(jzero.Config(processes={"cluster": "detect", "timeout_seconds": 10}))
-    assert [options["heartbeat_timeout_seconds"] for options in calls] == [9]
+    assert [options["heartbeat_timeout_seconds"] for options in calls] == [
+        8
+    ]  # the abort takes a while
 
 
 def test_joining_too_late_or_not_at_all(monkeypatch):
