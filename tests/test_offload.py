@@ -182,6 +182,15 @@ def test_edit_computes_in_fp32_on_a_frozen_weight_too(place):
     assert_close(engine.params(state)["in"], mlp_params()["in"] + out * 0.1)
 
 
+def test_large_slices_are_written_while_every_thread_is_in_a_callback(tmp_path):
+    """Above 100 KB, JAX copies a callback's argument on the threads that run the devices."""
+    engine = make_engine(MLP, ADAM, offload=offloaded("nvme", 3, tmp_path))
+    params, batches = mlp_params(hidden=768), regression_batches(steps=2)
+    params["layers"]["w"] /= 30
+    expected = train(make_engine(MLP, ADAM), params, batches)[1]
+    np.testing.assert_allclose(train(engine, params, batches)[1], expected, rtol=1e-5)
+
+
 def test_swap_files_are_private_and_go_with_their_state(tmp_path):
     engine = on_nvme(tmp_path)
     state = engine.init(mlp_params())

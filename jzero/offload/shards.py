@@ -11,11 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import PartitionSpec as P
 
 from jzero.layout import tensor_axis, windows
-from jzero.layout.mesh import TENSOR
+from jzero.layout.mesh import TENSOR, is_on_cpu
 from jzero.layout.tiling import Memory, Tiling, pad_axes, trim_axes
 from jzero.layout.windows import WHOLE, Window
 from jzero.offload import host_compute, swap
@@ -70,7 +72,10 @@ class OnDisk:
     def write(self, window: Window, part: jax.Array) -> jax.Array:
         first, count = self._span(window)
         parts = part[None] if count == 1 else windows.split(part, self.tiling)
-        return jax.pure_callback(swap.write, _like(self.data), self.data, first, parts)
+        if not is_on_cpu():
+            return jax.pure_callback(swap.write, _like(self.data), self.data, first, parts)
+        # A pure callback would wait for a copy of `parts`, by threads that may all be in callbacks.
+        return buffer_callback(_write_buffers, _like(self.data))(self.data, first, parts)
 
     def _span(self, window: Window) -> tuple[jax.Array, int]:
         """The first of the file's windows that `window` covers, and how many."""
@@ -167,6 +172,10 @@ def compute_on_host(
     arrays, specs = map(list, zip(*map(prepared, operands), strict=True))
     results = tensor_axis.by_hand(functools.partial(host_compute.run, fn), (specs,), spec)(arrays)
     return [OnHost(result, tiling) for result in results]
+
+
+def _write_buffers(_: Any, out: Any, *buffers: Any) -> None:
+    np.asarray(out)[...] = swap.write(*map(np.asarray, buffers))
 
 
 def _like(array: jax.Array) -> jax.ShapeDtypeStruct:

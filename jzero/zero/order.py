@@ -12,14 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jzero.layout.mesh import is_on_cpu
+
 Operand = TypeVar("Operand")
 Turn = jax.Array | None  # from 0 to 1, which XLA cannot tell. None where none is needed.
-
-
-def is_on_cpu() -> bool:
-    """Inside `shard_map`."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return device is not None and device.device_kind == "cpu"
 
 
 def ignores_barriers() -> bool:

@@ -17,7 +17,7 @@ from jax import lax
 from jzero.config.placement import Offload
 from jzero.graph import Op, Value
 from jzero.layout import windows
-from jzero.layout.mesh import PIPE
+from jzero.layout.mesh import PIPE, is_on_cpu
 from jzero.layout.tiling import Memory, Tiling
 from jzero.layout.windows import WHOLE, Window
 from jzero.offload import plan, shards
@@ -272,7 +272,7 @@ class Update:
         """
         targets = [self._target(write.over) for write in writes]
         return (
-            order.is_on_cpu()
+            is_on_cpu()
             and not plan.moves_anything(self._offload)
             and windows.count(targets[0]) == 1
             and len({self._flow.leaf(write.over) for write in writes}) > 2 * _TURNS
