@@ -7,7 +7,6 @@ import subprocess
 import sys
 import types
 
-import jax
 import ml_collections
 import numpy as np
 import optax
@@ -67,7 +66,7 @@ def test_settings_page():
 
 def test_offload_page():
     pytest.importorskip("jax_cuda12_plugin")
-    step = run_page("docs/offload.md", jax=jax)["step"]
+    step = run_page("docs/offload.md")["step"]
     assert step.device_bytes < step.card_bytes < step.host_bytes
 
 
