@@ -133,7 +133,7 @@ def test_a_plain_loss_function_is_planned_as_it_is_cut():
     def loss(params, batch, key):
         for w in params:
             batch = jnp.tanh(batch.astype(w.dtype) @ w)
-        return batch.sum()
+        return batch.reshape(-1).sum()  # whose trace holds for one number of rows
 
     params = [jax.ShapeDtypeStruct((8192, 8192), np.float32)] * 32
     found = jzero.plan(loss, params, np.zeros((64, 8192), np.float32), gpu="l4", host_gib=64)

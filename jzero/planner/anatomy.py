@@ -89,6 +89,8 @@ class Anatomy:
         def of(link: Link) -> Needs:
             mode = "none" if link.is_last else recompute
             one = self._traced(link, mode, 1)
+            if self._is_cut:  # a cut holds only for the one row that it was traced on
+                return Needs(*(micro * one).tolist())
             many = one if micro == 1 else self._traced(link, mode, _MANY_ROWS)
             return Needs(*(one + (many - one) * (micro - 1) / (_MANY_ROWS - 1)).tolist())
 
