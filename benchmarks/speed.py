@@ -1,90 +1,166 @@
-"""Tokens/s of each ZeRO stage against a hand-written data-parallel JAX step, in one run.
+"""Tokens/s of jzero, hand-written JAX, DeepSpeed and PyTorch on two CPU cores, in one run.
 
-    python benchmarks/speed.py [--stages 3] [--rounds 15] [--gpu]
+    python benchmarks/speed.py --peers peers
+    python benchmarks/speed.py --peers peers --modes zero3 --sides jzero deepspeed    # a subset
 
-The contenders take turns, start from the same weights, and must reach the same losses.
+It needs Linux, and a C++ compiler for DeepSpeed. The peers live in an environment of their own:
+
+    python -m venv peers
+    peers/bin/pip install torch==2.13.0 setuptools wheel ninja numpy
+    peers/bin/pip install --no-build-isolation deepspeed
+
+All start from the same weights, see the same batches, and must reach the same losses. Each has its
+own processes, which sleep while another takes its step. Ratios are taken within a round.
+It exits with an error if jzero misses a target.
 """
 
 import argparse
+import concurrent.futures
+import contextlib
+import dataclasses
+import shutil
+from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
-from timing import compare
+from contenders.task import Model, Task
+from contenders.team import Team, TeamError, largest_gap
 
-import jzero
-
-LAYERS, WIDTH, HEADS, LENGTH, VOCAB, ROWS, DEVICES = 4, 256, 4, 128, 8192, 16, 2
-TARGET = 0.9
-OPTIMIZER = optax.adamw(1e-3)
-
-
-def plain_loss(params, ids):
-    """GPT-2 as one would write it by hand: a Python loop over separate layers."""
-
-    def norm(p, x):
-        return jax.nn.standardize(x, epsilon=1e-5) * p["scale"] + p["bias"]
-
-    def dense(p, x):
-        return x @ p["kernel"] + p["bias"]
-
-    x = params["embed"]["tokens"][ids] + params["embed"]["positions"]
-    for p in params["blocks"]:
-        qkv = dense(p["attn"]["qkv"], norm(p["attn_norm"], x)).reshape(*ids.shape, HEADS, 3, -1)
-        mixed = jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=3), is_causal=True)
-        x += dense(p["attn"]["out"], mixed.reshape(x.shape))
-        x += dense(p["mlp"]["down"], jax.nn.gelu(dense(p["mlp"]["up"], norm(p["mlp_norm"], x))))
-    logits = norm(params["final_norm"], x)[:, :-1] @ params["embed"]["tokens"].T
-    return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
+SMALL = Model(layers=4, width=256, heads=4, hidden=1024, vocab=8192, length=128)
+LARGE = dataclasses.replace(SMALL, layers=10, width=640, heads=10, hidden=2560)
+WARM_UP = {SMALL: 2, LARGE: 1}  # steps
+ROWS, DEVICES, TOLERANCE = 16, 2, 1e-4
+OVER_JAX, OVER_DEEPSPEED = 1.0, 1.5  # the targets for ZeRO-3
+MODES = ("zero0", "zero1", "zero2", "zero3", "offload", "pipeline", "processes", "large")
 
 
-def hand_written(params, devices):
-    mesh = jax.sharding.Mesh(np.array(devices), ("data",))
-    blocks = [jax.tree.map(lambda x, i=i: x[i], params["blocks"]) for i in range(LAYERS)]
-    params = {**params, "blocks": blocks}
-
-    def step(state, batch):
-        params, moments = state
-        loss, grads = jax.value_and_grad(plain_loss)(params, batch["input_ids"])
-        loss, grads = jax.lax.pmean((loss, grads), "data")
-        updates, moments = OPTIMIZER.update(grads, moments, params)
-        return (optax.apply_updates(params, updates), moments), {"loss": loss}
-
-    step = jax.shard_map(step, mesh=mesh, in_specs=(P(), P("data")), out_specs=P(), check_vma=False)
-    state = jax.device_put((params, OPTIMIZER.init(params)), NamedSharding(mesh, P()))
-    return jax.jit(step, donate_argnums=0), state
+def task_of(side, mode, model=SMALL):
+    # The peers always run as two processes.
+    mode = "zero3" if mode == "processes" and side != "jzero" else mode
+    return Task(side, mode, model, ROWS, DEVICES)
 
 
-def with_jzero(model, params, devices, stage):
-    config = jzero.Config(zero={"stage": stage}, batch={"size": ROWS})
-    engine = jzero.initialize(model, OPTIMIZER, config, devices)
-    return engine.step, engine.init(params)
+def entrants(sides, modes, model):
+    """The first is the baseline."""
+    tasks = [task_of("jax", "zero0", model), task_of("matmul", "zero0", model)]
+    for mode in modes:
+        has_mode = [side for side in sides if side != "torch" or mode in ("zero0", "zero3")]
+        tasks += [task_of(side, mode, model) for side in has_mode]
+    return list(dict.fromkeys(tasks))
+
+
+def race(tasks, rounds, torch_python):
+    """Each task's team, whose processes have ended, and its seconds in each round."""
+    with contextlib.ExitStack() as stack:
+
+        def warmed_up(task):
+            team = stack.enter_context(Team(task, torch_python))
+            team.run(WARM_UP[task.model])
+            return team
+
+        with concurrent.futures.ThreadPoolExecutor(DEVICES) as pool:
+            teams = dict(zip(tasks, pool.map(warmed_up, tasks), strict=True))
+        seconds = {task: np.zeros(rounds) for task in tasks}
+        for turn in range(rounds):
+            for task in tasks[:: -1 if turn % 2 else 1]:  # so that a drift favours nobody
+                seconds[task][turn] = teams[task].run(1)
+    return teams, seconds
+
+
+def spread(values, form):
+    low, median, high = np.percentile(values, [25, 50, 75])
+    return f"{median:{form}} ({low:{form}}-{high:{form}})"
+
+
+def report(model, teams, seconds):
+    """Prints the table of `model`, and raises if the losses differ."""
+    tasks = [task for task in teams if task.model == model]
+    versions = dict.fromkeys(teams[task].facts[0]["version"] for task in tasks)
+    print(f"\nGPT-2 with {model.parameters:,} parameters; {', '.join(versions)}")
+    print(f"Medians of {len(seconds[tasks[0]])} rounds, with quartiles.")
+    print(f"{'':28}{'tokens/s':24}{'x hand-written JAX':20}{'x DeepSpeed':20}of the limit")
+    for task in tasks:
+        own, peer = seconds[task], task_of("deepspeed", task.mode, model)
+        has_peer = task.side == "jzero" and peer in seconds
+        print(
+            f"{task.name:28}{spread(task.tokens / own, ',.0f'):24}"
+            f"{spread(seconds[tasks[0]] / own, '.2f'):20}"
+            f"{spread(seconds[peer] / own, '.2f') if has_peer else '':20}"
+            f"{np.median(seconds[tasks[1]] / own):.0%}"
+        )
+    name, gap = largest_gap([teams[task] for task in tasks if task.side != "matmul"])
+    if not gap <= TOLERANCE:
+        raise SystemExit(f"A loss of {name} is {gap:.1e} off the baseline's, as a share of it.")
+    losses = teams[tasks[0]].losses
+    print(f"In {len(losses)} steps all losses go from {losses[0]:.3f} to {losses[-1]:.3f}", end="")
+    print(f", and agree to {gap:.0e} of their size.", flush=True)
+
+
+def speed_targets(model, seconds):
+    """Each is a text, and whether it holds."""
+    for task in (task for task in seconds if task.side == "jzero" and task.model == model):
+        is_main = task == task_of("jzero", "zero3")
+        bars = {task_of("deepspeed", task.mode, model): OVER_DEEPSPEED if is_main else 1.0}
+        bars |= {task_of("jax", "zero0"): OVER_JAX} if is_main else {}
+        for rival in (rival for rival in bars if rival in seconds):
+            ratio, size = np.median(seconds[rival] / seconds[task]), "large " * (model == LARGE)
+            text = f"{size}{task.name} is at {ratio:.2f} times {rival.name}; at least {bars[rival]}"
+            yield text, ratio >= bars[rival]
+
+
+def growth_targets(teams, seconds):
+    small, large = (task_of("jzero", "zero3", model) for model in (SMALL, LARGE))
+    arithmetic = LARGE.flops_per_token / SMALL.flops_per_token
+    ratios = seconds[large] / seconds[small]
+    growths = {f"a step's time grows {spread(ratios, '.1f')} times": np.median(ratios)}
+    for key, name in {
+        "resident_bytes": "the peak of resident memory, less that after the imports,",
+        "compiled_bytes": "a device's memory, as the compiler reports it,",
+    }.items():
+        before, after = (teams[task].facts[0][key] / 1e6 for task in (small, large))
+        text = f"{name} grows {after / before:.1f} times ({before:,.0f} to {after:,.0f} MB)"
+        growths[text] = after / before
+    for text, growth in growths.items():
+        yield f"{text}; the arithmetic {arithmetic:.1f} times", growth <= arithmetic
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stages", type=int, nargs="+", default=[0, 1, 2, 3])
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--gpu", action="store_true", help="use up to 2 GPUs, not 2 CPU devices")
-    args = parser.parse_args()
-    if not args.gpu:
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", DEVICES)
-    devices = jax.devices()[:DEVICES]
-
-    model = jzero.models.GPT2(
-        vocab_size=VOCAB, max_length=LENGTH, width=WIDTH, layers=LAYERS, heads=HEADS
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    params = jax.device_get(model.init(jax.random.key(0)))
-    runs = {"hand-written": hand_written(params, devices)}
-    runs |= {f"ZeRO-{stage}": with_jzero(model, params, devices, stage) for stage in args.stages}
-    ratios = compare(runs, args.rounds, ROWS, LENGTH, VOCAB)
-    if ratios.get("ZeRO-3", TARGET) < TARGET:
-        raise SystemExit(f"ZeRO-3 is below {TARGET} times the hand-written step.")
+    add, sides = parser.add_argument, ("jzero", "deepspeed", "torch")
+    add("--peers", metavar="VENV", help="the environment with PyTorch and DeepSpeed")
+    add("--sides", nargs="+", choices=sides, default=sides, help="beside hand-written JAX")
+    add("--modes", nargs="+", choices=MODES, default=MODES, help="large is ZeRO-3 at ten times")
+    add("--rounds", type=int, default=10)
+    add("--large-rounds", type=int, default=3)
+    args = parser.parse_args()
+    python = args.peers and shutil.which(Path(args.peers, "bin", "python").absolute())
+    if set(args.sides) != {"jzero"} and not python:
+        parser.error("Name the peers' environment with --peers, or pass --sides jzero.")
+    if min(args.rounds, args.large_rounds) < 1:
+        parser.error("Ask for 1 round or more.")
+
+    targets = []
+    if modes := [mode for mode in args.modes if mode != "large"]:
+        teams, seconds = race(entrants(args.sides, modes, SMALL), args.rounds, python)
+        report(SMALL, teams, seconds)
+        targets += speed_targets(SMALL, seconds)
+    if "large" in args.modes:
+        small = [task_of("jzero", "zero3")] * ("jzero" in args.sides)
+        tasks = entrants(args.sides, ["zero3"], LARGE) + small
+        teams, seconds = race(tasks, args.large_rounds, python)
+        report(LARGE, teams, seconds)
+        targets += [
+            *speed_targets(LARGE, seconds),
+            *(growth_targets(teams, seconds) if small else ()),
+        ]
+    print("", *(f"{'holds ' if holds else 'MISSES'}  {text}" for text, holds in targets), sep="\n")
+    if missed := sum(not holds for _, holds in targets):
+        raise SystemExit(f"jzero misses {missed} of {len(targets)} targets.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except TeamError as error:
+        raise SystemExit(str(error)) from None

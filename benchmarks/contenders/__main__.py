@@ -1,0 +1,42 @@
+"""One process of a contender: `python -m contenders TASK`.
+
+For each number that it reads, it runs that many steps and answers with a line of JSON. In between
+it sleeps. A contender is a generator of its steps' losses, which may still be on their way.
+"""
+
+import importlib
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+from contenders.task import Model, Task
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what the frameworks print goes to the log
+    fields = json.loads(sys.argv[1])
+    task = Task(**fields | {"model": Model(**fields["model"])})
+    if not task.on_gpu:
+        # XLA starts a thread for each core that it sees. PyTorch is told to start one.
+        cores = sorted(os.sched_getaffinity(0))[: task.devices]
+        own = [cores[int(os.environ["RANK"]) % len(cores)]] if task.mode == "processes" else cores
+        os.sched_setaffinity(0, own)
+    side = importlib.import_module(f"contenders.with_{task.side}")
+    idle, facts = resident_bytes("VmRSS"), {"version": side.VERSION}
+    steps = side.train(task, facts)
+    for line in sys.stdin:
+        losses = [float(loss) for loss in [next(steps) for _ in range(int(line))]]
+        facts["resident_bytes"] = resident_bytes("VmHWM") - idle
+        if task.on_gpu:
+            facts["gpu_bytes"] = side.wait_for_gpu()
+        print(json.dumps({"losses": losses, **facts}), file=answers, flush=True)
+
+
+main()

@@ -1,0 +1,122 @@
+"""What every contender computes: the model's sizes, its first weights, the batches and AdamW."""
+
+import dataclasses
+import math
+import zlib
+
+import numpy as np
+
+LR, WEIGHT_DECAY, NORM_EPS, ROPE_THETA = 3e-4, 0.1, 1e-5, 10000.0
+PIPELINE_MICRO = 2  # rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A GPT-2 with a tied head, or a Llama 2."""
+
+    layers: int
+    width: int
+    heads: int
+    hidden: int
+    vocab: int
+    length: int
+    is_llama: bool = False
+
+    def shapes(self, in_block):
+        """By path, of one block or of the rest. A kernel is [inputs, outputs]."""
+        width, hidden = self.width, self.hidden
+        if in_block and self.is_llama:
+            kernels = {f"attn/{name}": (width, width) for name in ("q", "k", "v", "out")}
+            kernels |= {"mlp/gate": (width, hidden)}
+        else:  # the columns of qkv go head by head
+            kernels = {"attn/qkv": (width, 3 * width), "attn/out": (width, width)}
+        kernels |= {"mlp/up": (width, hidden), "mlp/down": (hidden, width)}
+        if in_block:
+            shapes = {f"{name}/kernel": shape for name, shape in kernels.items()}
+            shapes |= {"attn_norm/scale": (width,), "mlp_norm/scale": (width,)}
+        else:
+            shapes = {"final_norm/scale": (width,)}
+        if not self.is_llama:
+            shapes |= {f"{path.rpartition('/')[0]}/bias": s[-1:] for path, s in shapes.items()}
+        if not in_block:
+            shapes["embed/tokens"] = (self.vocab, width)
+            if self.is_llama:
+                shapes["lm_head"] = (self.vocab, width)
+            else:
+                shapes["embed/positions"] = (self.length, width)
+        return shapes
+
+    def weights(self, layer=None):
+        """A nested dict of one block's first weights, or of those outside the blocks."""
+        tree = {}
+        for path, shape in self.shapes(layer is not None).items():
+            *parents, name = path.split("/")
+            random = np.random.default_rng(zlib.crc32(f"{layer}/{path}".encode()))
+            node = tree
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[name] = 0.02 * random.standard_normal(shape, np.float32) + (name == "scale")
+        return tree
+
+    @property
+    def parameters(self):
+        block, rest = (sum(map(math.prod, self.shapes(flag).values())) for flag in (True, False))
+        return self.layers * block + rest
+
+    @property
+    def flops_per_token(self):
+        """Of both passes: 6 for each weight in a matmul, and attention's without the mask."""
+        kernels = sum(math.prod(s) for s in self.shapes(in_block=True).values() if len(s) == 2)
+        block = 6 * kernels + 12 * self.width * self.length
+        return self.layers * block + 6 * self.vocab * self.width
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    side: str  # jzero, jax, torch, deepspeed or matmul
+    mode: str  # zero0 to zero3, offload, pipeline or processes
+    model: Model
+    rows: int
+    devices: int
+    on_gpu: bool = False
+    bf16: bool = False
+    recompute: bool = False
+    torch_compile: bool = False
+
+    @property
+    def uses_torch(self):
+        return self.side in ("torch", "deepspeed")
+
+    @property
+    def processes(self):
+        return self.devices if self.uses_torch or self.mode == "processes" else 1
+
+    @property
+    def stage(self):
+        """Offload and several processes are at stage 3."""
+        return {"zero0": 0, "zero1": 1, "zero2": 2, "pipeline": 0}.get(self.mode, 3)
+
+    @property
+    def tokens(self):
+        return self.rows * self.model.length
+
+    @property
+    def name(self):
+        if self.side == "matmul":
+            return "matmul limit"
+        if self.side == "jax":
+            name = "hand-written JAX, sharded" if self.stage else "hand-written JAX"
+        elif self.side == "torch":
+            name = "PyTorch FSDP2" if self.stage else "PyTorch DDP"
+        else:
+            layout = "pipeline" if self.mode == "pipeline" else f"ZeRO-{self.stage}"
+            name = f"{'DeepSpeed' if self.side == 'deepspeed' else 'jzero'} {layout}"
+        endings = {"offload": ", offload", "processes": f", {self.devices} processes"}
+        return name + endings.get(self.mode, "")
+
+    def batches(self):
+        """Token n has the odds 1 / n. So the loss falls fast, and a wrong update shows in it."""
+        random = np.random.default_rng(0)
+        while True:
+            exponents = random.random((self.rows, self.model.length))
+            yield (self.model.vocab**exponents).astype(np.int32) - 1

@@ -1,0 +1,119 @@
+"""Starts a contender's processes on this machine, and has them run steps."""
+
+import dataclasses
+import json
+import os
+import re
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+_PATIENCE_SECONDS = 1800
+_NO_ROOM = r"(?i)out of memory|RESOURCE_EXHAUSTED|MemoryError|bad_alloc|can't allocate memory"
+
+
+class TeamError(Exception):
+    pass
+
+
+class NoRoomError(TeamError):
+    pass
+
+
+class Team:
+    """The processes of one task. Use it in a `with` statement, which ends them."""
+
+    def __init__(self, task, torch_python):
+        self.task, self.losses, self.facts = task, [], []
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        python = torch_python if task.uses_torch else sys.executable
+        command = [python, "-m", "contenders", json.dumps(dataclasses.asdict(task))]
+        variables = _variables(task, python, self._folder.name)
+        with self._log.open("ab") as log:
+            self._processes = [
+                subprocess.Popen(
+                    command,
+                    env=variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                )
+                for rank in range(task.processes)
+            ]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+            process.communicate()
+        self._processes = []
+        self._folder.cleanup()
+
+    def run(self, steps):
+        """The seconds until the last process has finished these steps."""
+        start, self.facts = time.perf_counter(), []
+        for process in self._processes:
+            try:
+                os.write(process.stdin.fileno(), b"%d\n" % steps)
+            except BrokenPipeError:
+                raise self._failure(process) from None
+        waiting = {process.stdout: process for process in self._processes}
+        while waiting:
+            if not (ready := select.select(list(waiting), [], [], _PATIENCE_SECONDS)[0]):
+                raise TeamError(f"{self.task.name} has been silent for {_PATIENCE_SECONDS} s.")
+            process = waiting.pop(ready[0])
+            if not (line := process.stdout.readline()):
+                raise self._failure(process)
+            self.facts.append(json.loads(line))
+        seconds = time.perf_counter() - start
+        self.losses += list(np.mean([facts["losses"] for facts in self.facts], axis=0))
+        return seconds
+
+    def _failure(self, process):
+        code, log = process.wait(), self._log.read_text(errors="replace")
+        # Linux ends a process with SIGKILL when the host runs out of memory.
+        kind = NoRoomError if code == -9 or re.search(_NO_ROOM, log[-20000:]) else TeamError
+        return kind(f"{self.task.name} ended with code {code}:\n{log[-3000:]}")
+
+
+def _variables(task, python, folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",  # DeepSpeed runs ninja
+        "WORLD_SIZE": str(task.processes),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "MEETING_FILE": f"{folder}/meeting",  # PyTorch's own store would listen on all addresses
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    if task.on_gpu:  # the CPU's threads are for an update in host memory
+        threads = max(1, len(os.sched_getaffinity(0)) // task.processes)
+        return variables | {"OMP_NUM_THREADS": str(threads)}
+    return variables | {
+        "OMP_NUM_THREADS": "1",
+        "DS_ACCELERATOR": "cpu",
+        "CUDA_VISIBLE_DEVICES": "",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(task.devices // task.processes),
+    }
+
+
+def largest_gap(teams):
+    """Of any team's loss from the first team's at the same step, as a share of that loss."""
+    first = np.array(teams[0].losses)
+    gaps = {team.task.name: np.max(np.abs(team.losses / first - 1)) for team in teams}
+    name = max(gaps, key=lambda name: np.nan_to_num(gaps[name], nan=np.inf))
+    return name, gaps[name]
