@@ -18,12 +18,10 @@ import argparse
 import concurrent.futures
 import contextlib
 import dataclasses
-import shutil
-from pathlib import Path
 
 import numpy as np
 from contenders.task import Model, Task
-from contenders.team import Team, TeamError, largest_gap
+from contenders.team import Team, TeamError, largest_gap, peers_python, spread
 
 SMALL = Model(layers=4, width=256, heads=4, hidden=1024, vocab=8192, length=128)
 LARGE = dataclasses.replace(SMALL, layers=10, width=640, heads=10, hidden=2560)
@@ -64,11 +62,6 @@ def race(tasks, rounds, torch_python):
             for task in tasks[:: -1 if turn % 2 else 1]:  # so that a drift favours nobody
                 seconds[task][turn] = teams[task].run(1)
     return teams, seconds
-
-
-def spread(values, form):
-    low, median, high = np.percentile(values, [25, 50, 75])
-    return f"{median:{form}} ({low:{form}}-{high:{form}})"
 
 
 def report(model, teams, seconds):
@@ -134,7 +127,7 @@ def main():
     add("--rounds", type=int, default=10)
     add("--large-rounds", type=int, default=3)
     args = parser.parse_args()
-    python = args.peers and shutil.which(Path(args.peers, "bin", "python").absolute())
+    python = peers_python(args.peers)
     if set(args.sides) != {"jzero"} and not python:
         parser.error("Name the peers' environment with --peers, or pass --sides jzero.")
     if min(args.rounds, args.large_rounds) < 1:

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import sys
+import traceback
 from pathlib import Path
 
 from contenders.task import Model, Task
@@ -39,4 +40,8 @@ def main():
         print(json.dumps({"losses": losses, **facts}), file=answers, flush=True)
 
 
-main()
+try:
+    main()
+except Exception:
+    traceback.print_exc()
+    os._exit(1)  # an ordinary exit may wait for the other processes

@@ -5,6 +5,8 @@ import json
 import os
 import re
 import select
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -23,7 +25,9 @@ class TeamError(Exception):
 
 
 class NoRoomError(TeamError):
-    pass
+    def __init__(self, details, summary):
+        super().__init__(details)
+        self.summary = summary
 
 
 class Team:
@@ -80,9 +84,11 @@ class Team:
 
     def _failure(self, process):
         code, log = process.wait(), self._log.read_text(errors="replace")
-        # Linux ends a process with SIGKILL when the host runs out of memory.
-        kind = NoRoomError if code == -9 or re.search(_NO_ROOM, log[-20000:]) else TeamError
-        return kind(f"{self.task.name} ended with code {code}:\n{log[-3000:]}")
+        details = f"{self.task.name} ended with code {code}:\n{log[-3000:]}"
+        if any(other.poll() == -signal.SIGKILL for other in self._processes):
+            return NoRoomError(details, "killed, as when it does not fit the host's memory")
+        is_full = re.search(_NO_ROOM, log[-20000:])
+        return NoRoomError(details, "does not fit") if is_full else TeamError(details)
 
 
 def _variables(task, python, folder):
@@ -101,7 +107,7 @@ def _variables(task, python, folder):
     }
     if task.on_gpu:  # the CPU's threads are for an update in host memory
         threads = max(1, len(os.sched_getaffinity(0)) // task.processes)
-        return variables | {"OMP_NUM_THREADS": str(threads)}
+        return variables | {"OMP_NUM_THREADS": str(threads)} | _wider_limits(task)
     return variables | {
         "OMP_NUM_THREADS": "1",
         "DS_ACCELERATOR": "cpu",
@@ -111,9 +117,28 @@ def _variables(task, python, folder):
     }
 
 
-def largest_gap(teams):
+def _wider_limits(task):
+    """XLA's limits on memory as `jzero train` sets them, for hand-written JAX too."""
+    from jzero import Config
+    from jzero.offload.limits import raise_limits
+
+    variables = dict(os.environ)
+    raise_limits(Config(offload={"optimizer": "cpu"} if task.mode == "offload" else {}), variables)
+    return {name: value for name, value in variables.items() if name not in os.environ}
+
+
+def peers_python(venv):
+    return venv and shutil.which(Path(venv, "bin", "python").absolute())
+
+
+def spread(values, form):
+    low, median, high = np.percentile(values, [25, 50, 75])
+    return f"{median:{form}} ({low:{form}}-{high:{form}})"
+
+
+def largest_gap(teams, steps=None):
     """Of any team's loss from the first team's at the same step, as a share of that loss."""
-    first = np.array(teams[0].losses)
-    gaps = {team.task.name: np.max(np.abs(team.losses / first - 1)) for team in teams}
+    first = np.array(teams[0].losses[:steps])
+    gaps = {team.task.name: np.max(np.abs(team.losses[:steps] / first - 1)) for team in teams}
     name = max(gaps, key=lambda name: np.nan_to_num(gaps[name], nan=np.inf))
     return name, gaps[name]

@@ -23,9 +23,8 @@ def norm(p, x):
     y = x.astype(jnp.float32)
     if "bias" in p:
         return (jax.nn.standardize(y, epsilon=NORM_EPS) * p["scale"] + p["bias"]).astype(x.dtype)
-    return (y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + NORM_EPS) * p["scale"]).astype(
-        x.dtype
-    )
+    y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + NORM_EPS)
+    return (y * p["scale"]).astype(x.dtype)
 
 
 def dense(p, x):

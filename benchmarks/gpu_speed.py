@@ -1,0 +1,145 @@
+"""Tokens/s and share of peak on this host's GPUs: jzero, hand-written JAX and PyTorch, in bf16.
+
+    pip install ".[cuda12]"
+    python -m venv peers && peers/bin/pip install torch==2.13.0 numpy
+    python benchmarks/gpu_speed.py --peers peers [--models gpt2-124m] [--recompute]
+
+It takes every GPU that CUDA_VISIBLE_DEVICES shows, and needs Linux and an Ampere card or later.
+The contenders run one after another, each in processes of its own, from the same random weights
+and on the same batches. One that does not fit is reported as such.
+
+It has not run on a GPU yet. This runs the same code on two CPU devices, at tiny sizes:
+
+    python benchmarks/gpu_speed.py --peers peers --cpu --eager
+"""
+
+import argparse
+import subprocess
+import sys
+
+import numpy as np
+from contenders.task import Model, Task
+from contenders.team import NoRoomError, Team, TeamError, largest_gap, peers_python, spread
+
+from jzero.gpu.cards import CARDS
+from jzero.planner.machine import GIB, describe
+
+# Each has its layers, width, heads, hidden width, vocabulary and length, and the rows for a GPU.
+MODELS = {
+    "gpt2-124m": (Model(12, 768, 12, 3072, 50257, 1024), 16),
+    "gpt2-1.5b": (Model(48, 1600, 25, 6400, 50257, 1024), 4),
+    "llama2-7b": (Model(32, 4096, 32, 11008, 32000, 4096, is_llama=True), 2),
+    "gpt2-tiny": (Model(2, 64, 4, 256, 257, 32), 2),
+    "llama-tiny": (Model(2, 64, 4, 176, 256, 32, is_llama=True), 2),
+}
+SIDES, MODES = ("jzero", "jax", "torch"), ("zero0", "zero3", "offload")
+WARM_UP, TOLERANCE = 3, 0.01  # the frameworks round to bf16 in different places
+
+
+def find_gpus():
+    """Their name and number. Another process asks, since JAX would keep their memory."""
+    ask = "import jax; gpus = jax.devices('gpu'); print(len(gpus), gpus[0].device_kind)"
+    answer = subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True)
+    if answer.returncode:
+        cause = answer.stderr.strip().rpartition("\n")[2]
+        raise SystemExit(f'JAX finds no GPU. Install ".[cuda12]", or pass --cpu.\n{cause}')
+    count, _, name = answer.stdout.strip().rpartition("\n")[2].partition(" ")
+    return name, int(count)
+
+
+def peak_of(name):
+    """The maker's dense 16-bit operations a second, if jzero knows the card."""
+    known = (key for key, card in CARDS.items() if card.name == name)
+    return next((describe(key).flops for key in known), None)
+
+
+def measure(task, args, python, peak):
+    """Prints a row. Returns the team, unless it did not fit."""
+    try:
+        with Team(task, python) as team:
+            team.run(WARM_UP)
+            seconds = np.array([team.run(args.steps) for _ in range(args.rounds)])
+    except NoRoomError as error:
+        print(f"{task.name:36}{error.summary}", flush=True)
+        return None
+    speeds = args.steps * task.tokens / task.devices / seconds
+    flops = np.median(speeds) * task.model.flops_per_token
+    share = f"{flops / peak:.1%}" if peak else "-"
+    held = max(facts.get("gpu_bytes", 0) for facts in team.facts)
+    memory = f"{held / GIB:.1f}" if held else "-"
+    print(
+        f"{task.name:36}{spread(speeds, ',.0f'):28}{flops / 1e12:<9.1f}{share:9}{memory:6}"
+        f"{team.losses[-1]:.3f}",
+        flush=True,
+    )
+    return team
+
+
+def compare(tasks, args, python, peak):
+    """Prints a model's table. Returns what went wrong."""
+    print(f"{'':36}{'tokens/s for each device':28}TFLOP/s  of peak  GiB   last loss")
+    teams, faults = [], []
+    for task in tasks:
+        try:
+            teams += filter(None, [measure(task, args, python, peak)])
+        except TeamError as error:
+            print(f"{task.name:36}fails; see below", flush=True)
+            faults.append(str(error))
+    if len(teams) > 1:
+        name, gap = largest_gap(teams, WARM_UP)  # later, the rounding has grown
+        print(", ".join(dict.fromkeys(team.facts[0]["version"] for team in teams)), end=". ")
+        print(f"The losses of the warm-up agree to {gap:.0e} of their size.")
+        if not gap <= TOLERANCE:
+            faults.append(f"A loss of {name} is {gap:.1%} off that of {teams[0].task.name}.")
+    return faults
+
+
+def parse():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--peers", metavar="VENV", help="the environment with PyTorch")
+    add("--models", nargs="+", choices=MODELS, help="default: the three real ones")
+    add("--sides", nargs="+", choices=SIDES, default=SIDES)
+    add("--modes", nargs="+", choices=MODES, default=MODES, help="replicated, sharded, offloaded")
+    add("--rows", type=int, help="for each device; default: 16, 4 and 2 for the three models")
+    add("--recompute", action="store_true", help="keep only each block's input")
+    add("--eager", action="store_true", help="leave out torch.compile")
+    add("--steps", type=int, default=5, help="in a round; they are queued without waiting")
+    add("--rounds", type=int, default=3)
+    add("--tflops", type=float, help="the dense bf16 peak of a card that jzero does not know")
+    add("--cpu", action="store_true", help="check this script without a GPU")
+    args = parser.parse_args()
+    if any(n is not None and n <= 0 for n in (args.rows, args.steps, args.rounds, args.tflops)):
+        parser.error("--rows, --steps, --rounds and --tflops must be above 0.")
+    python = peers_python(args.peers)
+    if "torch" in args.sides and not python:
+        parser.error("Name PyTorch's environment with --peers, or pass --sides jzero jax.")
+    return args, python
+
+
+def main():
+    args, python = parse()
+    card, devices = ("CPU", 2) if args.cpu else find_gpus()
+    peak = args.tflops * 1e12 if args.tflops else peak_of(card)
+    about = f"a peak of {peak / 1e12:g} TFLOP/s" if peak else "no known peak (see --tflops)"
+    print(f"{devices} x {card}, with {about}. Medians of {args.rounds} rounds, with quartiles.")
+    options = {"recompute": args.recompute, "torch_compile": not args.eager, "on_gpu": not args.cpu}
+    faults = []
+    for name in args.models or [name for name in MODELS if name.endswith("tiny") == args.cpu]:
+        model, rows = MODELS[name]
+        rows = devices * (args.rows or rows)
+        print(f"\n{name}: {model.parameters:,} parameters, {rows} rows of {model.length} tokens")
+        tasks = [
+            Task(side, mode, model, rows, devices, bf16=True, **options)
+            for mode in args.modes
+            for side in args.sides
+        ]
+        faults += compare(tasks, args, python, peak)
+    if faults:
+        raise SystemExit("\n".join(["", *faults]))
+
+
+if __name__ == "__main__":
+    main()
