@@ -1,6 +1,5 @@
 """`jzero train` when it is stopped, killed, or run again."""
 
-import contextlib
 import fcntl
 import json
 import os
@@ -21,9 +20,10 @@ from reference import ROOT
 from jzero.checkpoint import series
 from jzero.checkpoint.files import Stored
 from jzero.cli.main import main
+from jzero.engine.batches import placed_ahead
 from jzero.errors import InputError
 from jzero.offload import limits
-from jzero.training import guards
+from jzero.training import guards, loop
 from jzero.training.feed import Feed
 from jzero.training.guards import StopSignals
 
@@ -49,7 +49,7 @@ def arguments(workdir, changes=None):
 
 def caching(folder):
     """An environment in which a restart does not compile again."""
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+    cache = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": str(folder / "home")}
     return os.environ | cache | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
 
 
@@ -90,18 +90,18 @@ def on_batch(monkeypatch):
     """Calls a function with the place of each batch in the text, just before its step."""
 
     def install(fn):
-        def watched(batches, skip, size):
-            for i, batch in enumerate(batches):
-                fn(skip + i * size)
+        def batches(self, skip, own=slice(None)):
+            starts.append(skip)
+            return from_feed(self, skip, own)
+
+        def watched(own, sharding, size):
+            for i, batch in enumerate(placed_ahead(own, sharding, size)):
+                fn(starts[-1] + i * size)
                 yield batch
 
-        @contextlib.contextmanager
-        def batches(self, skip, own=slice(None)):
-            with original(self, skip, own) as plain:
-                yield watched(plain, skip, self.size)
-
-        original = Feed.batches
+        starts, from_feed = [], Feed.batches
         monkeypatch.setattr(Feed, "batches", batches)
+        monkeypatch.setattr(loop, "placed_ahead", watched)
 
     return install
 

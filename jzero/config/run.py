@@ -21,6 +21,19 @@ class Checkpoint(Section):
 
 
 @dataclasses.dataclass(frozen=True)
+class CompileCache(Section):
+    """`jzero train` keeps its compiled programs for later runs. JAX's own cache settings win."""
+
+    prefix = "compile_cache."
+    enabled: bool = setting(True, "Keep compiled programs on the disk, up to 4 GiB.")
+    path: str | None = setting(None, "They go into programs/ in it. Default: ~/.cache/jzero.")
+
+    def _check(self) -> None:
+        if not self.enabled:
+            self._refuse("path", "compile_cache.enabled=False")
+
+
+@dataclasses.dataclass(frozen=True)
 class Processes(Section):
     """How the processes of one job find each other, and how long they wait."""
 

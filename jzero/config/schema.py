@@ -12,7 +12,7 @@ from jzero.config.log import Log
 from jzero.config.model import Lora, Model
 from jzero.config.optimization import Compress, LossScale, Optimizer, Precision, Schedule
 from jzero.config.placement import Batch, Mesh, Offload, Pipeline, Zero
-from jzero.config.run import Checkpoint, Processes
+from jzero.config.run import Checkpoint, CompileCache, Processes
 from jzero.config.section import Section, setting
 from jzero.errors import ConfigError
 
@@ -45,6 +45,7 @@ class Config(Section):
     data: Data = Data()
     log: Log = Log()
     checkpoint: Checkpoint = Checkpoint()
+    compile_cache: CompileCache = CompileCache()
     processes: Processes = Processes()
     # Keys that a DeepSpeed file left to its caller. `initialize` names them.
     unfilled: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
 """Checks a user's batch, and puts it on the devices."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -52,7 +52,31 @@ def own_rows(sharding: jax.sharding.Sharding, rows: int) -> slice:
     return slice(min(span.start for span in spans), max(span.stop for span in spans))
 
 
-def from_own_rows(batch: PyTree, sharding: jax.sharding.Sharding, rows: int) -> PyTree:
+def placed_ahead(
+    own: Iterator[PyTree], sharding: jax.sharding.Sharding, rows: int
+) -> Iterator[PyTree]:
+    """The global batches, from an endless series of this process's `own_rows` of them.
+
+    Each is sent to the devices before the one in front of it is handed out.
+    """
+
+    def placed() -> PyTree:
+        batch, _ = checked(next(own))
+        is_whole = sharding.is_fully_addressable
+        return place(batch, sharding) if is_whole else _from_own_rows(batch, sharding, rows)
+
+    upcoming = placed()
+    while True:
+        current = upcoming
+        try:
+            upcoming = placed()
+        except Exception:  # it belongs to a later step, which may never run
+            yield current
+            raise
+        yield current
+
+
+def _from_own_rows(batch: PyTree, sharding: jax.sharding.Sharding, rows: int) -> PyTree:
     """The global batch, from each process's `own_rows` of it."""
     first = own_rows(sharding, rows).start
 
@@ -63,7 +87,7 @@ def from_own_rows(batch: PyTree, sharding: jax.sharding.Sharding, rows: int) -> 
 
         return jax.make_array_from_callback((rows, *own.shape[1:]), sharding, shard)
 
-    return batch if sharding.is_fully_addressable else jax.tree.map(spread, batch)
+    return jax.tree.map(spread, batch)
 
 
 def _place_across_processes(batch: PyTree, sharding: jax.sharding.Sharding) -> PyTree:
@@ -76,7 +100,7 @@ def _place_across_processes(batch: PyTree, sharding: jax.sharding.Sharding) -> P
     def spread(x: Any) -> jax.Array:
         if isinstance(x, jax.Array):
             return jax.device_put(x, sharding)
-        return from_own_rows(x[own_rows(sharding, len(x))], sharding, len(x))
+        return _from_own_rows(x[own_rows(sharding, len(x))], sharding, len(x))
 
     batch = jax.tree.map(on_host, batch)
     everyone = job.meet("a batch", [summary(x) for x in jax.tree.leaves(batch)])

@@ -122,9 +122,15 @@ def agree_on_mesh(mesh: Mesh) -> None:
         raise ConfigError(
             f"devices has none of {spell(idle)}. Leave it out, or list some of every process."
         )
-    if mesh.devices.flat[0].platform == "cpu":
+    if hangs_in_cached_programs(mesh):
         _avoid_cached_programs()
+    if mesh.devices.flat[0].platform == "cpu":
         _warm_up(mesh)
+
+
+def hangs_in_cached_programs(mesh: Mesh) -> bool:
+    is_cpu = mesh.devices.flat[0].platform == "cpu"
+    return _member is not None and is_cpu and jax.__version_info__ >= (0, 11)
 
 
 def fail(reason: str, code: int) -> None:
@@ -193,8 +199,7 @@ def _adopt(settings: Processes) -> Member:
 
 def _avoid_cached_programs() -> None:
     flags = jax.config.values
-    is_on = flags["jax_enable_compilation_cache"] and flags["jax_compilation_cache_dir"]
-    if is_on and jax.__version_info__ >= (0, 11):
+    if flags["jax_enable_compilation_cache"] and flags["jax_compilation_cache_dir"]:
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()  # JAX reads that switch only once
         warn(

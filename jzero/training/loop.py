@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,18 +12,18 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jzero import models
-from jzero.checkpoint import arrays, series
+from jzero.checkpoint import series
 from jzero.checkpoint.state import start_save
 from jzero.config.schema import Config
-from jzero.engine.batches import from_own_rows, own_rows
+from jzero.engine.batches import own_rows, placed_ahead
 from jzero.engine.engine import Engine, Metrics
-from jzero.engine.state import State, shapes_made_by, to_host
-from jzero.errors import warn
+from jzero.engine.state import State, to_host
 from jzero.layout.mesh import DATA
 from jzero.models import tokens
 from jzero.models.tokens import Batch
 from jzero.processes import job
-from jzero.training import guards, inputs, logs, resume, summary
+from jzero.training import guards, inputs, logs
+from jzero.training.preparation import prepare
 from jzero.training.profile import Profile
 from jzero.training.saver import Saver
 
@@ -33,48 +32,19 @@ _PROMPT_TOKENS = 16
 
 def train(config: Config, workdir: Path, profiled: range = range(0)) -> bool:
     """Trains, or goes on from a checkpoint. False means that a signal stopped it, after a save."""
-    arrays.require_usable(folder := workdir / series.IN_WORKDIR)
-    given, params = inputs.load(config)
-    engine, feed = given.engine, given.feed
-    job.agree("start-up", {"--workdir": str(workdir), "the data's checksum": feed.checksum})
-
+    folder = workdir / series.IN_WORKDIR
     with contextlib.ExitStack() as held:
-        job.first("the lock", lambda: held.enter_context(guards.locked(workdir)))
-        shapes = shapes_made_by(params)
-        costs = functools.cache(lambda: summary.checked_costs(engine, given.trained, shapes, feed))
-        if job.first("start-up", lambda: max(series.by_step(folder), default=0)) < feed.steps:
-            costs()  # before anything is allocated
-        state, rows = resume.first_state(folder, engine, params, feed.checksum)
-        del params  # the host's copy
-        done = int(state.step)
-        rows = done * feed.size if rows is None else rows
-        limit = "steps" if feed.steps == config.steps else "data.epochs"
-        if limit != "steps" and rows != done * feed.size:
-            total = rows + max(feed.steps - done, 0) * feed.size
-            warn(
-                f"data.epochs counts all steps at today's batch size, but the first {done:,} had "
-                f"another. So the run ends after {total:,} rows, not {feed.steps * feed.size:,}. "
-                "To choose its end, set steps in place of data.epochs."
-            )
-        if done >= feed.steps:
-            print(f"This run is finished, at step {done}. To train on, raise --config.{limit}.")
+        if (ready := prepare(config, workdir, profiled, held)) is None:
             return True
-        job.first("start-up", lambda: series.require_writable(folder))
-        profile = held.enter_context(Profile(workdir, profiled, range(done + 1, feed.steps + 1)))
-        lines = costs().lines  # in every process
-        if job.is_first():
-            inputs.write_config(workdir, config)
-            summary.write(workdir, engine, costs())
-        print(feed.describe())
-        print(engine.layout, *lines, sep="\n", flush=True)
+        given, engine, feed = ready.given, ready.given.engine, ready.given.feed
         split = NamedSharding(engine.layout.mesh, PartitionSpec(DATA))
         stop = held.enter_context(guards.StopSignals())
-        log = logs.Logs(workdir, done, engine.config) if job.is_first() else None
+        log = logs.Logs(workdir, int(ready.state.step), engine.config) if job.is_first() else None
         held.enter_context(log or contextlib.nullcontext())
         saver = held.enter_context(Saver(folder, config.checkpoint))
-        own = held.enter_context(feed.batches(rows, own_rows(split, feed.size)))
-        batches = (from_own_rows(batch, split, feed.size) for batch in own)
-        state = _Run(engine, given, feed.size, rows, log, saver, stop, profile).run(state, batches)
+        own = held.enter_context(feed.batches(ready.rows, own_rows(split, feed.size)))
+        run = _Run(engine, given, feed.size, ready.rows, log, saver, stop, ready.profile)
+        state = run.run(ready.state, placed_ahead(own, split, feed.size))
     if (done := int(state.step)) < feed.steps:
         print(f"Stopped, and saved step {done} in {folder}. The same command resumes.")
         return False

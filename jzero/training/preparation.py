@@ -1,0 +1,70 @@
+"""All that comes before a run's first step: its checks, its first state, and what it announces."""
+
+import contextlib
+import dataclasses
+import functools
+from pathlib import Path
+
+from jzero.checkpoint import arrays, series
+from jzero.config.schema import Config
+from jzero.engine.state import State, shapes_made_by
+from jzero.errors import warn
+from jzero.layout.mesh import make_mesh
+from jzero.processes import job
+from jzero.training import compile_cache, guards, inputs, resume, summary
+from jzero.training.feed import Feed
+from jzero.training.profile import Profile
+
+
+@dataclasses.dataclass(frozen=True)
+class Ready:
+    given: inputs.Inputs
+    state: State
+    rows: int  # read so far, at whatever batch sizes
+    profile: Profile
+
+
+def prepare(
+    config: Config, workdir: Path, profiled: range, held: contextlib.ExitStack
+) -> Ready | None:
+    """None if the run is finished already. `held` gets what must last until its end."""
+    arrays.require_usable(folder := workdir / series.IN_WORKDIR)
+    given, params = inputs.load(config)
+    engine, feed = given.engine, given.feed
+    job.agree("start-up", {"--workdir": str(workdir), "the data's checksum": feed.checksum})
+    job.first("the lock", lambda: held.enter_context(guards.locked(workdir)))
+    held.enter_context(compile_cache.switched_on(config.compile_cache, make_mesh(None, config)))
+
+    shapes = shapes_made_by(params)
+    costs = functools.cache(lambda: summary.checked_costs(engine, given.trained, shapes, feed))
+    if job.first("start-up", lambda: max(series.by_step(folder), default=0)) < feed.steps:
+        costs()  # before anything is allocated
+    state, rows = resume.first_state(folder, engine, params, feed.checksum)
+    done = int(state.step)
+    rows = done * feed.size if rows is None else rows
+    if not _has_steps_left(config, feed, done, rows):
+        return None
+
+    job.first("start-up", lambda: series.require_writable(folder))
+    profile = held.enter_context(Profile(workdir, profiled, range(done + 1, feed.steps + 1)))
+    lines = costs().lines  # in every process
+    if job.is_first():
+        inputs.write_config(workdir, config)
+        summary.write(workdir, engine, costs())
+    print(feed.describe())
+    print(engine.layout, *lines, sep="\n", flush=True)
+    return Ready(given, state, rows, profile)
+
+
+def _has_steps_left(config: Config, feed: Feed, done: int, rows: int) -> bool:
+    limit = "steps" if feed.steps == config.steps else "data.epochs"
+    if limit != "steps" and rows != done * feed.size:
+        total = rows + max(feed.steps - done, 0) * feed.size
+        warn(
+            f"data.epochs counts all steps at today's batch size, but the first {done:,} had "
+            f"another. So the run ends after {total:,} rows, not {feed.steps * feed.size:,}. "
+            "To choose its end, set steps in place of data.epochs."
+        )
+    if done >= feed.steps:
+        print(f"This run is finished, at step {done}. To train on, raise --config.{limit}.")
+    return done < feed.steps
