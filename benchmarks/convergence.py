@@ -30,7 +30,8 @@ COMMON = {
 ADAM = {"name": "adamw", "lr": 4e-3, "weight_decay": 0.01}  # its best of 2e-3, 4e-3 and 8e-3
 LAMB = {"name": "lamb", "lr": 4e-2, "weight_decay": 0.01}  # of 1e-2, 2e-2, 4e-2 and 8e-2
 ONE_BIT = ADAM | {"name": "onebit_adam", "freeze_step": SWITCH}
-ZERO_ONE = ONE_BIT | {"name": "zero_one_adam", "sync_doubling": 150, "max_sync_interval": 4}
+ZERO_ONE = ONE_BIT | {"name": "zero_one_adam", "max_sync_interval": 1}
+LOCAL_STEPS = ZERO_ONE | {"sync_doubling": 150, "max_sync_interval": 4}
 ONE_BIT_LAMB = LAMB | {"name": "onebit_lamb", "freeze_step": SWITCH}
 PLUS = {"weights": "int8", "gradients": "int4", "second_copy": True, "host_size": 2}
 
@@ -41,8 +42,8 @@ RUNS = {
     "1-bit Adam": (ONE_BIT, 0, {}, "AdamW", 0.02),
     "1-bit Adam, ZeRO 2": (ONE_BIT, 2, {}, "AdamW", 0.03),
     "1-bit Adam, ZeRO 3, int8 weights": (ONE_BIT, 3, {"weights": "int8"}, "AdamW", 0.03),
-    "0/1 Adam": (ZERO_ONE, 0, {}, "AdamW", 0.02),
-    "0/1 Adam, no gradient phase": (ZERO_ONE | {"variance_doubling": SWITCH}, 0, {}, "AdamW", 0.02),
+    "0/1 Adam": (LOCAL_STEPS, 0, {}, "AdamW", 0.02),
+    "0/1 Adam, ZeRO 2": (ZERO_ONE, 2, {}, "AdamW", 0.03),
     "ZeRO++": (ADAM, 3, PLUS, "AdamW", 0.02),
     "LAMB": (LAMB, 0, {}, None, None),
     "1-bit LAMB": (ONE_BIT_LAMB, 0, {}, "LAMB", 0.02),

@@ -39,9 +39,8 @@ class AllReduce:
 class Adam:
     """1-bit Adam, for one tensor."""
 
-    def __init__(self, w, workers, settings, is_sharded):
+    def __init__(self, w, workers, settings):
         self.w, self.workers, self.s = np.asarray(w, float), workers, settings
-        self.is_sharded = is_sharded  # whether ZeRO deals the moments out to the workers
         self.m = self.v = self.sent = np.zeros_like(self.w)
         self.reduce, self.v_updates = AllReduce(), 0
 
@@ -58,6 +57,10 @@ class Adam:
         before = self.m - self.sent
         self.sent = self.reduce([B1 * self.sent + (1 - B1) * g for g in grads])
         self.m = B1 * before + self.sent
+
+    def unit(self):
+        with np.errstate(divide="ignore"):
+            return 2 ** np.round(np.log2(np.sqrt(self.v / (1 - B2**self.v_updates))))
 
     def clamped(self, m, is_plain):
         limit = np.inf if is_plain else 3 * np.sqrt(self.v / (1 - B2**self.v_updates))
@@ -80,9 +83,7 @@ class Lamb(Adam):
     factor = 1.0
 
     def momentum(self, grads):
-        if self.is_sharded:
-            return super().momentum(grads)
-        unit = np.sqrt(self.v / (1 - B2**self.v_updates))
+        unit = self.unit()
         before = self.m - unit * self.sent
         own = B1 * self.sent + (1 - B1) * np.array(grads) / np.where(unit > 0, unit, 1)
         self.sent = self.reduce(np.clip(own, -24, 24) * (unit > 0))
@@ -131,13 +132,12 @@ class ZeroOneAdam(Adam):
             self.reduce = AllReduce()
         if t > s.freeze_step and s.max_sync_interval > 1:
             return self.local_step(grads, t, lr)
-        if t > s.freeze_step:
-            self.momentum(grads)
-        elif t % self.interval == 0:
+        if t <= s.freeze_step and t % self.interval == 0:
             self.exact(grads)
             self.interval *= 1 if self.v_updates % s.variance_doubling else 2
         else:
-            self.m = B1 * self.m + (1 - B1) * self.reduce(grads)
+            limit = 4 * np.sqrt(self.workers) * self.unit() if t <= s.freeze_step else np.inf
+            self.m = self.reduce(B1 * self.m + (1 - B1) * np.clip(grads, -limit, limit))
         self.w = self.w - lr * self.direction(self.m, t, self.v_updates == t)
 
     def local_step(self, grads, t, lr):
@@ -152,10 +152,10 @@ class ZeroOneAdam(Adam):
             self.sync_interval = min(2 * self.sync_interval, self.s.max_sync_interval)
 
 
-def run(tensors, gradient, workers, settings, rates, clip_factors, is_sharded):
+def run(tensors, gradient, workers, settings, rates, clip_factors):
     """Returns the last weights, and the norm of each step's true gradient."""
     kind = {"onebit_adam": Adam, "onebit_lamb": Lamb, "zero_one_adam": ZeroOneAdam}[settings.name]
-    states = {name: kind(w, workers, settings, is_sharded) for name, w in tensors.items()}
+    states = {name: kind(w, workers, settings) for name, w in tensors.items()}
     norms = []
     for step, (lr, factor) in enumerate(zip(rates, clip_factors, strict=True)):
         grads = [

@@ -70,7 +70,7 @@ CASES = {
     ),
     "adam, pipeline and tensor": (ADAM, 2, {"pipeline": PIPELINE, "mesh": {"tensor": 2}}),
     "lamb in files": (LAMB, 4, {"devices": 4, "offload": {"optimizer": "nvme", "params": "nvme"}}),
-    "lamb, pipeline": (LAMB, 2, {"stage": 0, "devices": 4, "pipeline": PIPELINE}),
+    "lamb, pipeline": (LAMB, 2, {"stage": 1, "devices": 4, "pipeline": PIPELINE}),
     "lamb, hybrid, on the host": (
         LAMB,
         2,
@@ -125,9 +125,8 @@ def test_equals_numpy(case, tmp_path, monkeypatch):
     settings, norms = engine.config.optimizer, history[:, 1]
     rates = settings.lr * (1 + np.arange(len(batches)) / 10)
     clipping = np.minimum(1, layout.get("clip_norm", np.inf) / norms)
-    is_sharded = engine.config.zero.stage > 0 and "hybrid" not in case
     expected, true_norms = one_bit_reference.run(
-        by_layer(params), gradient, workers, settings, rates, clipping, is_sharded
+        by_layer(params), gradient, workers, settings, rates, clipping
     )
     chex.assert_trees_all_close(by_layer(engine.params(state)), expected, rtol=1e-4, atol=5e-6)
     np.testing.assert_allclose(norms[:2], true_norms[:2], rtol=1e-4)
@@ -287,12 +286,30 @@ def test_resume_on_another_layout_restarts_the_errors_and_says_so(half_precision
     assert metrics.loss < 0.9 * history[-1, 0]
 
 
-def test_lamb_restarts_its_buffers_where_they_change_their_unit(tmp_path):
-    whole, sharded = (make_engine(MLP, LAMB, stage=stage, devices=2) for stage in (0, 1))
-    jzero.save(tmp_path, whole, train(whole, mlp_params(), regression_batches(steps=5))[0])
+def test_lamb_keeps_its_units_in_a_checkpoint_and_remakes_them_on_another_layout(tmp_path):
+    (batch,) = regression_batches(steps=1)
+    engine, other = (make_engine(MLP, LAMB, stage=2, devices=count) for count in (4, 2))
+    saved, _ = train(engine, mlp_params(), [batch] * 5)
+    jzero.save(tmp_path, engine, saved)
+    resumed = jzero.restore(tmp_path, engine, mlp_params())
+    unbroken, resumed = (engine.step(state, batch)[0] for state in (saved, resumed))
+    chex.assert_trees_all_equal(*(jax.tree.map(np.array, x) for x in (resumed, unbroken)))
+
     with pytest.warns(jzero.JzeroWarning, match="error buffers of onebit_lamb restart at zero"):
-        state = jzero.restore(tmp_path, sharded, mlp_params())
-    assert not any(buffer.any() for buffer in state.buffers.values())
+        moved = jzero.restore(tmp_path, other, mlp_params())
+    moved, _ = other.step(moved, batch)
+    for name in ("unit/0", "unit/1"):
+        units = [np.asarray(state.buffers[name])[:, 0] for state in (moved, unbroken)]
+        assert units[0].any() and np.array_equal(*units)
+
+
+def test_a_skipped_switch_is_made_again():
+    engine, batches = make_engine(MLP, LAMB, stage=2, devices=4), regression_batches(steps=5)
+    spoilt = batches[4] | {"x": np.full_like(batches[4]["x"], np.inf)}
+    plain, skipping = (
+        train(engine, mlp_params(), own)[0] for own in (batches, [*batches[:4], spoilt, batches[4]])
+    )
+    chex.assert_trees_all_equal(*((x.buffers, x.weights) for x in (plain, skipping)))
 
 
 @pytest.mark.parametrize(("stage", "formula"), [(0, 20.14 + 4 / 8), (3, 8.14 + 16 / 8)])

@@ -72,6 +72,17 @@ def test_one_bit_under_zero_is_capped_by_the_gather_unless_that_is_compressed():
     assert 6 < dense / traffic(ONE_BIT, "momentum", stage=2, compress={"weights": "int8"}).total < 7
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "gathered"),
+    [({"name": "onebit_lamb"}, 1), ({"name": "zero_one_adam", "max_sync_interval": 1}, 4)],
+    ids=["lamb", "0/1"],
+)
+def test_only_the_switch_gathers_a_moment(optimizer, gathered):
+    switch, later = (traffic(optimizer, phase, stage=2).total for phase in ("switch", "momentum"))
+    assert later == pytest.approx(4.28 * COUNT * 7 / 8, rel=0.01)
+    assert switch - later == pytest.approx(gathered * COUNT * 7 / 8, rel=0.01)
+
+
 def test_hybrid_sharding_compresses_only_between_groups():
     exact, signs = (traffic(ONE_BIT, p, mesh={"shard": 4}).by_axis for p in ("exact", "momentum"))
     assert signs["shard"] == pytest.approx(exact["shard"], rel=0.001)

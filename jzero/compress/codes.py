@@ -91,5 +91,14 @@ def through(
     ]
 
 
+def exponents(sizes: jax.Array) -> jax.Array:
+    """f32[...] -> u8[...]: the power of two with the nearest logarithm. Zero stays zero."""
+    return (lax.bitcast_convert_type(sizes * 2**0.5, jnp.uint32) >> 23).astype(jnp.uint8)
+
+
+def powers(exponents: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(exponents.astype(jnp.uint32) << 23, jnp.float32)
+
+
 def _top(bits: int) -> int:
     return 2 ** (bits - 1) - 1

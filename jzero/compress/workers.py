@@ -3,9 +3,13 @@
 A worker is a device of the data axes, or with hybrid sharding a group of them. It needs the whole
 momentum, which ZeRO shards. But the momentum is the last message, so each worker keeps just that,
 at 1.125 bits an element. The optimizer gets the gradient that leads to the new message, and so it
-stays sharded or offloaded, and its momentum never has to be read.
+stays sharded or offloaded. The momentum from before the switch is not sent: it decays there.
 
-The momentum from before the switch is not sent. It stays in the optimizer, and decays there.
+LAMB and 0/1 Adam also need each element's unit, the usual size of its gradient. The workers gather
+the units in the first step after an exact one, and keep them in one byte each.
+- LAMB sends in these units, so that large elements do not drown the small ones of their block.
+- 0/1 Adam limits the gradients by them. It keeps returning to exact steps, and learns worse unless
+  it sends the whole momentum, so it gathers that too.
 """
 
 import dataclasses
@@ -21,7 +25,7 @@ import numpy as np
 from jax import lax
 
 from jzero.compress import codes, signs, sketch
-from jzero.compress.packing import Pack, own_tiling, packs_of
+from jzero.compress.packing import Pack, Parts, own_tiling, packs_of
 from jzero.compress.plan import worker_axis
 from jzero.config.schema import Config
 from jzero.layout import tensor_axis
@@ -35,12 +39,16 @@ from jzero.offload.shards import Shard
 from jzero.optim import phases
 from jzero.optim.one_bit import FrozenState, OneBit
 from jzero.optim.phases import Phase
-from jzero.zero import collectives
+from jzero.zero import collectives, order
+from jzero.zero.order import Turn
 from jzero.zero.reduction import Gradients, Sums
 
 Buffers = dict[str, Shard]
+WRITTEN_AT = "written_at"  # the count of the last update that wrote the buffers
 _SERVER = "server_error"
+_BYTE = np.dtype("uint8")
 _MOST_UNITS = 24  # or an element whose frozen size is near zero would drown its block
+_MOST_LEAP = 4
 
 
 class Workers:
@@ -56,14 +64,9 @@ class Workers:
             dataclasses.replace(t, optimizer=t.optimizer.without(self.axis)) for t in layout.tensors
         ]
         self.packs = packs_of({leaf: self.tensors[leaf].reduced for leaf in self.trained})
+        self.evens_out = config.optimizer.name == "onebit_lamb" and self.count > 1
+        self.is_zero_one = config.optimizer.name == "zero_one_adam"
         self.buffers = self._plan_buffers()
-        # LAMB sends each element in units of its gradients' frozen size, so that large elements
-        # do not drown the small ones of their block. For that a worker needs all of `nu`.
-        self.evens_out = (
-            config.optimizer.name == "onebit_lamb"
-            and self.count > 1
-            and not any(self.axis in t.optimizer.over for t in self.trained.values())
-        )
 
     def _plan_buffers(self) -> dict[str, tuple[Tiling, Any]]:
         memory = MEMORIES[self.config.offload.gradients]
@@ -75,17 +78,21 @@ class Workers:
             blocks = sum(pack.blocks * (pack.layers or 1) for pack in self.packs)
             shape = signs.server_shape(blocks, self.count)
             buffers[_SERVER] = own_tiling(self.mesh, *shape, codes.BLOCK, memory), FP32
+            if phases.has_switch(self.config.optimizer):
+                buffers[WRITTEN_AT] = Tiling(()), np.dtype("int32")
         for index, pack in enumerate(self.packs):
             tiling = functools.partial(own_tiling, self.mesh, pack.layers or 1, pack.blocks)
             buffers |= {f"{kind}/{index}": (tiling(codes.BLOCK, memory), FP32) for kind in kinds}
             if self.count > 1 and not is_local:
                 message = tiling(signs.ROW_BYTES, MEMORIES["none"])
-                buffers[f"message/{index}"] = message, np.dtype("uint8")
+                buffers[f"message/{index}"] = message, _BYTE
+            if WRITTEN_AT in buffers:
+                buffers[f"unit/{index}"] = tiling(codes.BLOCK, memory), _BYTE
         return buffers
 
     def act_in(self, phase: Phase) -> bool:
-        """A single worker has nothing to send, but it still takes local steps."""
-        return phase is not Phase.EXACT if self.count > 1 else phase in (Phase.LOCAL, Phase.SYNC)
+        """A single worker has nothing to send, but 0/1 Adam's rule still expects its momentum."""
+        return phase is not Phase.EXACT and (self.count > 1 or self.is_zero_one)
 
     @property
     def fingerprint(self) -> str:
@@ -96,7 +103,7 @@ class Workers:
             for leaf, t in pack.tilings.items()
         ]
         shapes = {name: tiling.shape for name, (tiling, _) in self.buffers.items()}
-        facts = json.dumps([self.mesh.devices.shape, tiles, shapes] + ["evened"] * self.evens_out)
+        facts = json.dumps([self.mesh.devices.shape, tiles, shapes])
         return f"{zlib.crc32(facts.encode()):08x}"
 
     def own_sums(self, sums: Sums) -> Sums:
@@ -116,10 +123,9 @@ class Round:
         self._workers, self._phase, self._optimizer = workers, phase, optimizer
         self.buffers = dict(buffers)
         self._rule = workers.rule_at(optimizer.count)
-        # What came before the freeze was of gradients, not of momenta.
-        self._starts_afresh = ~phases.is_frozen(workers.config.optimizer, optimizer.count) & (
-            phase is not Phase.GRADIENT
-        )
+        settings, count = workers.config.optimizer, optimizer.count
+        self._was_frozen = phases.is_frozen(settings, count)
+        self._starts_afresh = phases.is_frozen(settings, count + 1) & ~self._was_frozen
         self._is_applied: Any = True
 
     def own_weights(self, weights: Sequence[Shard], master: Sequence[Shard]) -> list[Shard]:
@@ -164,12 +170,15 @@ class Round:
         if clip_norm:
             factor *= jnp.minimum(1, clip_norm / (norm + 1e-6))
         messages = []
+        turn = order.first_turn() if self._phase is Phase.SWITCH else None
+        turn = order.following(turn, [norm, loss])
         for index, pack in enumerate(workers.packs):
-            send = functools.partial(self._send, index, pack, sums, factor)
+            send = functools.partial(self._send, index, pack, sums, factor, turn)
             own = {name: x for name, x in self.buffers.items() if name.endswith(f"/{index}")}
             own, message = pack.each_layer(send, own)
             self.buffers |= own
             messages.append(message)
+            turn = order.following(turn, [message])
         if self._phase is Phase.LOCAL:
             return {i: shards.zeros(t.reduced, FP32) for i, t in workers.trained.items()}, norm
         if workers.count > 1 and messages:
@@ -180,29 +189,60 @@ class Round:
         for index, (pack, message) in enumerate(zip(workers.packs, messages, strict=True)):
             receive = functools.partial(self._receive, index, pack, message)
             grads |= pack.each_layer(receive, {leaf: grads[leaf] for leaf in pack.tilings})[0]
-            if self._phase is Phase.MOMENTUM:
-                name = f"message/{index}"
-                self.buffers[name] = jnp.where(self._is_applied, message, self.buffers[name])
+            self._keep(f"message/{index}", message)
+        self._keep(WRITTEN_AT, self._optimizer.count + 1)
         return grads, norm
 
+    def _keep(self, name: str, new: jax.Array) -> None:
+        """If this optimizer has such a buffer."""
+        if name in self.buffers:
+            self.buffers[name] = jnp.where(self._is_applied, new, self.buffers[name])
+
     def _send(
-        self, index: int, pack: Pack, sums: Gradients, factor: Any, own: Buffers, row: Any
+        self,
+        index: int,
+        pack: Pack,
+        sums: Gradients,
+        factor: Any,
+        turn: Turn,
+        own: Buffers,
+        row: Any,
     ) -> tuple[Buffers, Any]:
-        wanted, b1 = factor * pack.pack(pack.read(sums, row)), self._rule.b1
-        if self._workers.evens_out:
-            unit = self._unit(pack, row)
-            wanted = b1 * self._last_momentum(index, row) + (1 - b1) * wanted / unit
+        gradient, b1 = factor * pack.pack(pack.read(sums, row)), self._rule.b1
+        if self._phase is Phase.SWITCH and (name := f"unit/{index}") in own:
+            exponents = self._exponents(pack, turn, row)
+            own = self._write(own, name, row, self._read(own, name, row), exponents)
+        if self._workers.is_zero_one:
+            own, wanted = self._zero_one_momentum(index, pack, gradient, turn, own, row)
+        elif self._workers.evens_out:
+            unit = self._unit(index, pack, own, row)
+            wanted = b1 * self._last_momentum(index, row) + (1 - b1) * gradient / unit
             wanted = jnp.where(unit > 0, jnp.clip(wanted, -_MOST_UNITS, _MOST_UNITS), 0)
-        elif self._phase is Phase.MOMENTUM:
-            wanted = b1 * self._last_momentum(index, row) + (1 - b1) * wanted
-        elif self._phase is not Phase.GRADIENT:
-            own, wanted = self._local_step(index, pack, wanted, own, row)
+        else:
+            wanted = b1 * self._last_momentum(index, row) + (1 - b1) * gradient
         if self._phase is Phase.LOCAL:
             return own, None
         if self._workers.count == 1:
             return own, wanted[0]
         own, message = self._compress(f"worker_error/{index}", own, row, wanted)
         return own, message[0]
+
+    def _zero_one_momentum(
+        self, index: int, pack: Pack, gradient: jax.Array, turn: Turn, own: Buffers, row: Any
+    ) -> tuple[Buffers, jax.Array]:
+        # Early on, an element's gradient can leap to many times its size. Adam's second moment
+        # would absorb that, but this one waits for the next exact step. One of N workers has
+        # sqrt(N) times the noise of their mean.
+        limit = _MOST_LEAP * self._workers.count**0.5 * self._unit(index, pack, own, row)
+        is_late = self._was_frozen | self._starts_afresh
+        gradient = jnp.where(is_late, gradient, jnp.clip(gradient, -limit, limit))
+        if self._phase in (Phase.LOCAL, Phase.SYNC):
+            return self._local_step(index, pack, gradient, own, row)
+        if self._phase is Phase.SWITCH or self._workers.count == 1:
+            last = self._gathered(pack, self._shards_of(self._optimizer.mu, pack, row), turn)
+        else:
+            last = self._last_momentum(index, row)
+        return own, self._rule.b1 * last + (1 - self._rule.b1) * gradient
 
     def _local_step(
         self, index: int, pack: Pack, gradient: jax.Array, own: Buffers, row: Any
@@ -212,7 +252,7 @@ class Round:
         # Both count from the last sync, so zeros are a worker that is in step with the others.
         shared = pack.pack(pack.read(self._optimizer.mu, row))
         olds = [self._read(own, name, row) for name in names]
-        ahead, drift = (jnp.where(self._starts_afresh, 0, old) for old in olds)
+        ahead, drift = (jnp.where(self._was_frozen, old, 0) for old in olds)
         momentum = rule.b1 * (shared + ahead) + (1 - rule.b1) * gradient
         drift += rule.rate * momentum
         for name, old, new in zip(names, olds, (momentum - shared, drift), strict=True):
@@ -237,10 +277,10 @@ class Round:
     ) -> tuple[Gradients, None]:
         mean = lax.dynamic_index_in_dim(message, row)
         mean = signs.read(mean) if self._workers.count > 1 else mean
-        if self._phase is Phase.MOMENTUM:
+        if not self._workers.is_zero_one:
             mean = (mean - self._rule.b1 * self._last_momentum(index, row)) / (1 - self._rule.b1)
         if self._workers.evens_out:
-            mean *= self._unit(pack, row)
+            mean *= self._unit(index, pack, self.buffers, row)
 
         def put(leaf: int, part: jax.Array) -> Shard:
             tiling = self._workers.trained[leaf].reduced
@@ -250,13 +290,34 @@ class Round:
 
         return {leaf: put(leaf, part) for leaf, part in pack.unpack(mean).items()}, None
 
-    def _unit(self, pack: Pack, row: Any) -> jax.Array:
-        nu = pack.pack(pack.read(self._optimizer.nu, row))
-        return self._rule.gradient_rms(nu, self._optimizer)
+    def _unit(self, index: int, pack: Pack, own: Buffers, row: Any) -> jax.Array:
+        """Each element's gradient's root mean square in the exact steps, as a power of two."""
+        if (name := f"unit/{index}") in own:
+            return codes.powers(self._read(own, name, row))
+        return codes.powers(self._exponents(pack, None, row))
+
+    def _exponents(self, pack: Pack, turn: Turn, row: Any) -> jax.Array:
+        parts = {
+            leaf: codes.exponents(self._rule.gradient_rms(v, self._optimizer))
+            for leaf, v in self._shards_of(self._optimizer.nu, pack, row).items()
+        }
+        return self._gathered(pack, parts, turn).astype(_BYTE)
+
+    def _shards_of(self, moment: Mapping[int, Shard], pack: Pack, row: Any) -> Parts:
+        trained, window = self._workers.trained, pack.window(row)
+        return {i: shards.read(moment[i], trained[i].optimizer, window) for i in pack.tilings}
+
+    def _gathered(self, pack: Pack, parts: Parts, turn: Turn) -> jax.Array:
+        """The optimizer's shards as a worker's blocks. Traffic: all-gathers, where ZeRO splits."""
+        tilings = {leaf: self._workers.trained[leaf].optimizer for leaf in parts}
+        split = [leaf for leaf in parts if self._workers.axis in tilings[leaf].over]
+        sent = [order.after(turn, parts[leaf]) for leaf in split]
+        wholes = collectives.gather_all(sent, [tilings[leaf] for leaf in split])
+        pairs = zip(split, wholes, strict=True)
+        return pack.pack(parts | {i: collectives.own_part(x, pack.tilings[i]) for i, x in pairs})
 
     def _last_momentum(self, index: int, row: Any) -> jax.Array:
-        message = self._read(self.buffers, f"message/{index}", row)
-        return jnp.where(self._starts_afresh, 0, signs.read(message))
+        return signs.read(self._read(self.buffers, f"message/{index}", row))
 
     def _read(self, own: Mapping[str, Shard], name: str, row: Any) -> jax.Array:
         return shards.read(own[name], self._workers.buffers[name][0], Window(row))

@@ -9,7 +9,7 @@ import jax
 
 from jzero.compress.gradients import sums_of
 from jzero.compress.weights import Gathers
-from jzero.compress.workers import Round, Workers
+from jzero.compress.workers import WRITTEN_AT, Round, Workers
 from jzero.config.schema import Config
 from jzero.engine.optimize import ShardedOptimizer
 from jzero.engine.state import State, best_copies
@@ -61,14 +61,15 @@ class Compression:
 
     def _updates(self, state: State) -> int:
         """How many a 1-bit optimizer has applied. It waits for the step that makes `state`."""
-        count = self._frozen_state(state).count if self.workers else None
-        return int(count) if isinstance(count, jax.Array) else 0
+        return _count(self._frozen_state(state).count) if self.workers else 0
 
     def phase_of(self, state: State) -> Phase:
         """Of the next step. Skipped steps do not count, so only the state can tell."""
         if self.workers is None:
             return Phase.EXACT
-        return phases.phase_of(self._settings, self._updates(state) + 1)
+        updates = self._updates(state)
+        is_behind = WRITTEN_AT in state.buffers and _count(state.buffers[WRITTEN_AT]) != updates
+        return phases.phase_of(self._settings, updates + 1, is_behind)
 
     def route(self, state: State, phase: Phase) -> Route:
         """Inside `shard_map`."""
@@ -87,3 +88,8 @@ class Compression:
 
     def _frozen_state(self, state: State) -> FrozenState:
         return self._state_tree.unflatten(state.moments).inner_state
+
+
+def _count(scalar: Any) -> int:
+    """A state of shapes stands for one before the first step."""
+    return int(scalar) if isinstance(scalar, jax.Array) else 0

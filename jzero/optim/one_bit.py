@@ -1,7 +1,7 @@
 """The update rules of 1-bit Adam, 1-bit LAMB and 0/1 Adam: Adam and LAMB with a frozen variance.
 
 They know nothing of workers. Once the momentum is what travels, the "gradient" that they get is
-the one that leads to that momentum: (new - b1 * old) / (1 - b1).
+the one that leads to that momentum: (new - b1 * old) / (1 - b1). 0/1 Adam gets the momentum itself.
 """
 
 import dataclasses
@@ -74,12 +74,11 @@ class OneBit:
         if settings.name == "onebit_lamb":
             return self._lamb(grads, new, params)
         rate = self.rate
-        if phases.has_local_steps(settings):
-            # A sync hands over the new momentum itself, and applies all the steps since the last.
-            is_late = phases.is_frozen(settings, count)
-            waits = is_late & ~phases.is_sync(settings, count)
+        if settings.name == "zero_one_adam":
+            # A sync applies all the steps since the last.
+            waits = ~phases.is_sync(settings, count)
             total = old.unsynced_rate + self.rate
-            mu = optax.tree.where(waits, old.mu, optax.tree.where(is_late, grads, new.mu))
+            mu = optax.tree.where(waits, old.mu, optax.tree.where(is_exact, new.mu, grads))
             new = new._replace(mu=mu, unsynced_rate=jnp.where(waits, total, 0))
             rate = jnp.where(waits, 0, total)
 

@@ -14,8 +14,8 @@ _LAST = 2**31 - 1  # the counts are int32
 
 class Phase(enum.Enum):
     EXACT = "exact"  # they sum their gradients, as under any optimizer
-    GRADIENT = "gradient"  # they send the signs of their gradients
-    MOMENTUM = "momentum"  # or of their momenta
+    SWITCH = "switch"  # as the next, but first they gather what they need of the sharded moments
+    MOMENTUM = "momentum"  # they send the signs of their momenta
     LOCAL = "local"  # each steps by itself
     SYNC = "sync"  # they send the signs of those steps
 
@@ -24,13 +24,17 @@ def has_local_steps(settings: Optimizer) -> bool:
     return settings.name == "zero_one_adam" and settings.max_sync_interval > 1
 
 
-def phase_of(settings: Optimizer, update: int) -> Phase:
+def has_switch(settings: Optimizer) -> bool:
+    """1-bit Adam's workers read no moment, and those that take local steps have them whole."""
+    return settings.name != "onebit_adam" and not has_local_steps(settings)
+
+
+def phase_of(settings: Optimizer, update: int, is_behind: bool = False) -> Phase:
+    """The workers' buffers are behind if the update before this one did not write them."""
     if is_exact(settings, update, np):
         return Phase.EXACT
-    if update <= settings.freeze_step:
-        return Phase.GRADIENT
     if not has_local_steps(settings):
-        return Phase.MOMENTUM
+        return Phase.SWITCH if is_behind else Phase.MOMENTUM
     return Phase.SYNC if is_sync(settings, update, np) else Phase.LOCAL
 
 
@@ -38,9 +42,9 @@ def phases_of(settings: Optimizer) -> list[Phase]:
     """All that a run can reach."""
     if not settings.is_one_bit:
         return [Phase.EXACT]
-    early = [Phase.GRADIENT] if last_plain_update(settings) < settings.freeze_step else []
-    late = [Phase.LOCAL, Phase.SYNC] if has_local_steps(settings) else [Phase.MOMENTUM]
-    return [Phase.EXACT, *early, *late]
+    if has_local_steps(settings):
+        return [Phase.EXACT, Phase.LOCAL, Phase.SYNC]
+    return [Phase.EXACT, *[Phase.SWITCH] * has_switch(settings), Phase.MOMENTUM]
 
 
 def named(settings: Optimizer, name: str) -> Phase:
@@ -78,7 +82,7 @@ def is_exact(settings: Optimizer, update: Any, xp: Any = jnp) -> Any:
 
 
 def is_sync(settings: Optimizer, update: Any, xp: Any = jnp) -> Any:
-    """After the freeze, whether the workers meet."""
+    """Whether the workers meet. Until the freeze they always do."""
     since = xp.maximum(update - 1 - min(settings.freeze_step, _LAST), 0)
     doublings = xp.minimum(since // min(settings.sync_doubling, _LAST), 30)
     return update % xp.minimum(1 << doublings, min(settings.max_sync_interval, _LAST)) == 0
