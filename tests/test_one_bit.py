@@ -156,19 +156,24 @@ def _tilted(batch, *params):
 
 
 @pytest.mark.parametrize(
-    "layout",
+    ("optimizer", "layout"),
     [
-        {"stage": 1, "devices": 6, "pipeline": PIPELINE},
-        {"stage": 3, "mesh": {"shard": 2, "tensor": 2}, "offload": ON_HOST},
+        (ADAM, {"stage": 1, "devices": 6, "pipeline": PIPELINE}),
+        (ADAM, {"stage": 3, "mesh": {"shard": 2, "tensor": 2}, "offload": ON_HOST}),
+        pytest.param(
+            {"name": "zero_one_adam", "variance_doubling": 4, "max_sync_interval": 1},
+            {"stage": 1, "pipeline": PIPELINE, "mesh": {"tensor": 2}},
+            marks=pytest.mark.thorough,
+        ),
     ],
-    ids=["pipeline", "hybrid"],
+    ids=["pipeline", "hybrid", "gathered momentum"],
 )
-def test_every_element_of_awkward_tensors_gets_its_own_gradient(layout):
+def test_every_element_of_awkward_tensors_gets_its_own_gradient(optimizer, layout):
     odd = [(), (1,), (3,), (0, 8), (1009, 5)]
     params = normal(0, {"tied": (7, 13), "odd": odd, "stack": (3, 5, 7), "last": (131,)})
     engine = make_engine(
         AWKWARD,
-        optimizer=ADAM | {"lr": 0.01, "betas": (0.5, 0.999)},
+        optimizer=optimizer | {"lr": 0.01, "betas": (0.5, 0.999)},
         tensor_rule=lambda path: P("tensor") if path in ("tied", "stack") else None,
         **layout,
     )
@@ -322,11 +327,37 @@ def test_compiled_memory_after_the_switch_is_near_the_formula(stage, formula):
     assert compiled_bytes(lowered) / count <= 1.25 * formula
 
 
+def test_zero_one_adam_on_one_worker_equals_numpy():
+    settings = ZERO_ONE | {"max_sync_interval": 1, "sync_doubling": 32678, "betas": (B1, B2)}
+    with pytest.warns(jzero.errors.JzeroWarning, match="compresses nothing"):
+        engine = make_engine(lambda w, x, key: jnp.sum((w - x) ** 2), settings, stage=0, devices=1)
+    targets, start = normal(0, {"x": (10, 1, 5)})["x"], np.zeros(5, np.float32)
+    state, _ = train(engine, start, targets)
+
+    def gradient(weights, step, worker):
+        return {"w": 2 * (weights["w"] - targets[step, 0])}
+
+    settings = engine.config.optimizer
+    expected, _ = one_bit_reference.run(
+        {"w": start}, gradient, 1, settings, [settings.lr] * 10, [1] * 10
+    )
+    np.testing.assert_allclose(engine.params(state), expected["w"], rtol=1e-4)
+
+
 def test_one_worker_freezes_the_variance_and_says_that_it_compresses_nothing():
     with pytest.warns(jzero.errors.JzeroWarning, match="compresses nothing"):
         engine = make_engine(MLP, stage=0, devices=1, optimizer=ADAM)
     state, _ = train(engine, mlp_params(), regression_batches(steps=6))
     assert engine.optimizer_state(state).inner_state.nu_count == 4 and not state.buffers
+
+
+def test_a_leap_of_the_gradient_between_exact_steps_is_limited():
+    settings = {"name": "zero_one_adam", "variance_doubling": 2, "betas": (0.5, 0.999)}
+    engine = make_engine(lambda w, x, key: x.mean() * w.sum(), settings, stage=0, devices=4)
+    batches = [np.full(4, size, np.float32) for size in (1, 1, 1000)]
+    state, _ = train(engine, np.zeros(128, np.float32), batches)
+    momentum = engine.optimizer_state(state).inner_state.mu
+    np.testing.assert_allclose(momentum, 0.5 * 0.75 + 0.5 * 4 * np.sqrt(4))
 
 
 def test_what_cannot_work_is_refused_by_name():

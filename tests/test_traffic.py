@@ -74,7 +74,7 @@ def test_one_bit_under_zero_is_capped_by_the_gather_unless_that_is_compressed():
 
 @pytest.mark.parametrize(
     ("optimizer", "gathered"),
-    [({"name": "onebit_lamb"}, 1), ({"name": "zero_one_adam", "max_sync_interval": 1}, 4)],
+    [({"name": "onebit_lamb"}, 1), ({"name": "zero_one_adam", "max_sync_interval": 1}, 1 + 4)],
     ids=["lamb", "0/1"],
 )
 def test_only_the_switch_gathers_a_moment(optimizer, gathered):
