@@ -46,21 +46,26 @@ CASES = {
     "one micro-batch": {"zero": {"stage": 3}, "batch": {"size": 16}},
     "offload": {"zero": {"stage": 2}, "offload": offloaded("cpu", 2, slice_mib=0.01)},
     "tensor": {"zero": {"stage": 1}, "mesh": {"tensor": 2}},
+    "second copy": {"zero": {"stage": 3}, "compress": {"second_copy": True, "host_size": 2}},
     "zero bubble": {"zero": {"stage": 3}, "pipeline": {"stages": 2, "schedule": "zero_bubble"}},
 }
 
 
-def found_in(settings):
+def found_in(settings, phase=None):
     config = jzero.Config(**{"batch": {"size": 16, "micro": 1}, "clip_norm": 1} | settings)
     rule = {"layers/w": jax.P(None, "tensor"), "in": jax.P(None, "tensor")}.get
     engine = jzero.initialize(MLP, config=config, tensor_rule=rule)
     state = engine.init(jax.eval_shape(lambda: mlp_params(hidden=256)))
-    return list(races(engine.lower(state, regression_batches()[0]).compile().as_text()))
+    return list(races(engine.lower(state, regression_batches()[0], phase).compile().as_text()))
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_no_collective_can_overtake_a_loop(case):
     assert found_in(CASES[case]) == []
+
+
+def test_nor_can_one_while_the_workers_gather_their_units():
+    assert found_in({"zero": {"stage": 2}, "optimizer": {"name": "onebit_lamb"}}, "switch") == []
 
 
 def test_without_turns_one_could(monkeypatch):

@@ -54,8 +54,13 @@ class Gathers:
         """The second copies, with their types."""
         return tuple((tiling, self._stored[leaf].dtype) for leaf, tiling in self.copies.items())
 
-    def ahead(self, weights: Sequence[Shard], home: Callable[[int], int]) -> list[Shard]:
-        """With second copies in place of the shards. Leaves of one `home` share a buffer."""
+    def ahead(
+        self, weights: Sequence[Shard], home: Callable[[int], int]
+    ) -> tuple[list[Shard], Turn]:
+        """With second copies in place of the shards, and the turn after their making.
+
+        Leaves of one `home` share a buffer.
+        """
         by_depth: dict[int | None, dict[int, Shard]] = {}
         for leaf, tiling in self.copies.items():
             if home(leaf) == leaf:
@@ -79,7 +84,7 @@ class Gathers:
             turn, copied = order.loop(turn, layers or 0, copy, copies)
             done |= copied
         done |= copy(None, whole, turn) if whole else {}
-        return [done.get(home(leaf), shard) for leaf, shard in enumerate(weights)]
+        return [done.get(home(leaf), shard) for leaf, shard in enumerate(weights)], turn
 
     def __call__(self, own: Parts) -> list[jax.Array]:
         """One layer's weights in true shapes, from this device's parts of what `ahead` gave."""

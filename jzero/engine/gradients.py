@@ -22,6 +22,7 @@ from jzero.pipeline.exchange import Exchange
 from jzero.pipeline.executor import Executor, GradientExecutor
 from jzero.pipeline.partition import Partition
 from jzero.pipeline.schedules import make_table
+from jzero.zero import order
 from jzero.zero.reduction import DenseReduction, Gradients
 from jzero.zero.segments import ShardedLink
 
@@ -43,7 +44,8 @@ class Passes:
         self._links, self._partition, self._batches = links, partition, batches
         self._count = len(jax.tree.leaves(batches)[0])
         self._exchange, self._sums = Exchange(route.tensors, partition), route.sums
-        self._shards = route.gathers.ahead(self._exchange.fetch(route.weights), self._exchange.home)
+        fetched = self._exchange.fetch(route.weights)
+        self._shards, self._turn = route.gathers.ahead(fetched, self._exchange.home)
         # A micro-batch's key comes from its place in the global batch.
         places = lax.axis_index(DATA) * self._count + jnp.arange(self._count)
         self._keys = None if key is None else jax.vmap(jax.random.fold_in, (None, 0))(key, places)
@@ -111,7 +113,8 @@ class Passes:
         if reads_first_argument(local_counts, shapes, items):
             return self.forward()[:2]
         # The model is dead code here, so any weights will do.
-        return 0, lax.psum(local_counts(jax.tree.map(jnp.zeros_like, shapes), items), DATA)
+        counts = local_counts(jax.tree.map(jnp.zeros_like, shapes), items)
+        return 0, lax.psum(order.after(self._turn, counts), DATA)
 
     def _over_devices(self, terms: Terms) -> Terms:
         """Sums the terms and averages `aux`. Only the last stage has any."""
