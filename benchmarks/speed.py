@@ -11,7 +11,7 @@ It needs Linux, and a C++ compiler for DeepSpeed. The peers live in an environme
 
 All start from the same weights, see the same batches, and must reach the same losses. Each has its
 own processes, which sleep while another takes its step. Ratios are taken within a round.
-It exits with an error if jzero misses a target. All modes at once are 25 processes; with under
+It exits with an error if jzero misses a target. All modes at once are 26 processes; with under
 16 GB of memory, run a few modes at a time.
 """
 
