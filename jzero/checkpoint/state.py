@@ -22,14 +22,14 @@ from jzero.config.deepspeed import flatten
 from jzero.config.schema import Config
 from jzero.engine.engine import Engine
 from jzero.engine.program import Program
-from jzero.engine.state import State, best_copies, is_key, shapes_of
+from jzero.engine.state import State, best_copies, is_key, shapes_made_by
 from jzero.errors import InputError, warn
 from jzero.layout.tiling import Tiling
 from jzero.models import hf_formats, lora
 from jzero.models.decoder import Decoder
 from jzero.offload.limits import warn_of_limits
 from jzero.optim.loss_scale import LossScaler, ScaleState
-from jzero.paths import PyTree, is_function, leaf_paths
+from jzero.paths import PyTree, leaf_paths
 from jzero.processes import job
 from jzero.text import expanded
 
@@ -99,9 +99,7 @@ def opened(checkpoint: Path) -> Stored:
 
 
 def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = False) -> State:
-    if is_function(params):
-        params = jax.eval_shape(params, jax.random.key(0))
-    abstract = engine.init(shapes_of(params))
+    abstract = engine.init(shapes_made_by(params))
     program, model = _inside(engine)
     names = _names(program)
     trees: Any = map(_saved_part, (names, abstract, program.tilings))

@@ -18,7 +18,7 @@ from jzero.engine import batches
 from jzero.engine.cuts import warn_of_one_segment
 from jzero.engine.hazards import refuse_permutes_within_a_stage
 from jzero.engine.program import Health, Program, Recipe
-from jzero.engine.state import State, best_copies, loaded, shapes_of, to_host
+from jzero.engine.state import State, best_copies, loaded, shapes_made_by, shapes_of, to_host
 from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, warn
 from jzero.layout.layout import Frozen, Layout, TensorRule
 from jzero.layout.mesh import data_devices, make_mesh
@@ -164,8 +164,7 @@ class Engine:
         sharded. A tree of `jax.ShapeDtypeStruct` gives a state of shapes, for `lower`.
         """
         job.meet("engine.init")
-        key = jax.random.key(self.config.seed)
-        shapes = shapes_of(jax.eval_shape(params, key) if is_function(params) else params)
+        shapes = shapes_made_by(params)
         if self._bound is None or _describe(shapes) != _describe(self._bound.shapes):
             self._bound = Program(self._recipe, shapes)
         program, self._health = self._bound, None
@@ -175,7 +174,7 @@ class Engine:
         warn_of_limits(program.layout)
         program.keeper.require_room()
         if is_function(params):
-            return program.start(*program.made(params, key))
+            return program.start(*program.made(params, jax.random.key(self.config.seed)))
         return program.start(*program.keeper.store(map(to_host, leaves)))
 
     def step(self, state: State, batch: PyTree) -> tuple[State, Metrics]:

@@ -15,6 +15,7 @@ from jzero.config.code import Code
 from jzero.config.schema import Config
 from jzero.data import tokenizer as tokenizers
 from jzero.engine.engine import Engine, initialize
+from jzero.engine.state import shapes_made_by
 from jzero.errors import ConfigError, InputError, JzeroError, warn
 from jzero.layout.layout import DTYPES
 from jzero.layout.mesh import data_devices, make_mesh
@@ -174,5 +175,4 @@ def _with_lora(config: Config, model: Any, params: PyTree) -> tuple[Decoder, PyT
 
 
 def _count(params: PyTree) -> int:
-    shapes = jax.eval_shape(params, jax.random.key(0)) if is_function(params) else params
-    return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(shapes))
+    return sum(leaf.size for leaf in jax.tree.leaves(shapes_made_by(params)))
