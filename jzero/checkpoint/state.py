@@ -22,8 +22,9 @@ from jzero.config.deepspeed import flatten
 from jzero.config.schema import Config
 from jzero.engine.engine import Engine
 from jzero.engine.program import Program
-from jzero.engine.state import State, best_copies, is_key, shapes_made_by
+from jzero.engine.state import State, best_copies, by_leaf, is_key, shapes_made_by
 from jzero.errors import InputError, warn
+from jzero.layout.bundles import Row
 from jzero.layout.tiling import Tiling
 from jzero.models import hf_formats, lora
 from jzero.models.decoder import Decoder
@@ -78,7 +79,7 @@ def start_save(
     """The state may be donated as soon as this returns. `of_run` are further `Facts`."""
     program, model = _inside(engine, state)
     facts = Facts(int(state.step), settings_of(engine.config), _description(model), **of_run)
-    trees: Any = _names(program), state, program.tilings
+    trees: Any = _names(program), by_leaf(state, program.layout, Row), program.tilings
     if not program.compression.has_begun(state):
         trees = map(_without_buffers, trees)
     names, arrays, tilings = map(_saved_part, trees)
@@ -99,9 +100,9 @@ def opened(checkpoint: Path) -> Stored:
 
 
 def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = False) -> State:
-    abstract = engine.init(shapes_made_by(params))
+    engine.init(shapes_made_by(params))
     program, model = _inside(engine)
-    names = _names(program)
+    names, abstract = _names(program), program.keeper.leaf_shapes
     trees: Any = map(_saved_part, (names, abstract, program.tilings))
     wanted = {
         name: _kind(x, shards.true_shape(x, tiling)) for name, x, tiling in zip(*trees, strict=True)
@@ -135,7 +136,7 @@ def load(stored: Stored, engine: Engine, params: PyTree, weights_only: bool = Fa
     if any(stored.config[name] != settings[name] for name in _KIND_OF_SCALE):
         fresh = jax.device_put(LossScaler(engine.config).init(), program.shardings.scaling)
         state = dataclasses.replace(state, scaling=fresh)
-    return state
+    return program.keeper.bundle(state)
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -201,6 +202,8 @@ def _without_buffers(state: State) -> State:
 
 def _room_for_copies(array: Any) -> float:
     """What a save may add on the host. Of a state that lives there, a copy would double it."""
+    if isinstance(array, Row):
+        return _room_for_copies(array.stack) / len(array.stack)
     if not isinstance(array, jax.Array):  # it is in a file, because the host has no room
         return 0
     device: Any = next(iter(array.sharding.device_set))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +47,10 @@ class Cut:
 
 
 class Cutter:
-    """Traces `loss_fn` once. `kinds` is equal for parameters that can take turns in a loop."""
+    """Traces `loss_fn` once. `kinds` is equal for parameters that can take turns in a loop.
+
+    The `bundled` parameters are rows of a stack already, so their own rows are not taken apart.
+    """
 
     def __init__(
         self,
@@ -55,16 +58,18 @@ class Cutter:
         args: tuple[PyTree, PyTree, Key],
         trained: Sequence[bool],
         kinds: Sequence[Hashable],
+        bundled: Container[int] = (),
     ) -> None:
         self._body, terms = Body.of(lambda *args: as_terms(loss_fn(*args)), *args)
         self._terms: Any = jax.tree.structure(terms)
         self._paths, self._trained, self._kinds = leaf_paths(args[0]), trained, kinds
+        self._bundled = bundled
         self._size = sum(leaf.size for leaf in jax.tree.leaves(args[0]))
         self._leaves = [Source((Part(leaf),)) for leaf in range(len(trained))]
 
     def cut(self, limit: float, rolls: bool = True) -> Cut:
         """Segments that read about `limit` parameters, or if it `rolls` one of several layers."""
-        trace = lay_open(self._body, self._trained, limit)
+        trace = lay_open(self._body, self._trained, self._bundled, limit)
         if any(value.dtype is None for step in trace.steps for value in step.outputs):
             return self._whole([whole_stretch("use of a jax.Ref", trace.steps, trace)])
         reads = sink(trace)

@@ -6,7 +6,7 @@ A scan is written out layer by layer. It is rolled up again like any Python loop
 import collections
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,13 +25,15 @@ _PLAIN_CALLS = {"jit", "closed_call"}
 _BY_ELEMENT = {"convert_element_type", "stop_gradient", "copy", "add", "sub", "mul", "div", "neg"}
 
 
-def lay_open(body: Body, trained: Sequence[bool], limit: float) -> Trace:
+def lay_open(body: Body, trained: Sequence[bool], bundled: Container[int], limit: float) -> Trace:
     """`body` takes the parameters first. A scan over at most `limit` of them stays closed."""
-    return _Opener(body, trained, limit).trace
+    return _Opener(body, trained, bundled, limit).trace
 
 
 class _Opener:
-    def __init__(self, body: Body, trained: Sequence[bool], limit: float) -> None:
+    def __init__(
+        self, body: Body, trained: Sequence[bool], bundled: Container[int], limit: float
+    ) -> None:
         inputs = body.new_inputs()
         weights, given = inputs[: len(trained)], inputs[len(trained) :]
         self.trace = trace = Trace(
@@ -45,7 +47,8 @@ class _Opener:
         )
         self._limit = limit
         self._from_weights = set(weights)  # and not from the batch
-        self._stacks = {v for v in weights if v.shape and v.size and v.shape[0] <= _MOST_LAYERS}
+        single = (value for leaf, value in enumerate(weights) if leaf not in bundled)
+        self._stacks = {v for v in single if v.shape and v.size and v.shape[0] <= _MOST_LAYERS}
         self._makers: dict[Value, Step] = {}
         self._rows: dict[tuple[Value, int], Value] = {}
         self._kept_rows: dict[Value, tuple[Value, int]] = {}  # those that still have their axis

@@ -86,11 +86,12 @@ class Cuts:
             (self.layout.tree.unflatten(params), batch, key),
             trained=[tensor.trainable for tensor in tensors],
             kinds=[dataclasses.replace(tensor, path="") for tensor in tensors],
+            bundled={leaf for own in self.layout.bundles for leaf in own},
         )
         # A pipeline may need more layers than a short loop has.
         for limit, rolls in (self._limit, True), (self._limit, False), (0, False):
             cut = cutter.cut(limit, rolls)
-            regrouping = Regrouping(tensors, cut.sources)
+            regrouping = Regrouping(tensors, cut.sources, self.layout.bundles)
             shapes = [jax.ShapeDtypeStruct(t.parameter.shape, t.dtype) for t in regrouping.tensors]
             links = bind(cut.chain, shapes)
             if layers_of(links) >= chunks:

@@ -1,6 +1,6 @@
 """The public engine. It checks what the user passes, and hands it to the compiled program."""
 
-import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,9 +18,18 @@ from jzero.engine import batches
 from jzero.engine.cuts import warn_of_one_segment
 from jzero.engine.hazards import refuse_permutes_within_a_stage
 from jzero.engine.program import Health, Program, Recipe
-from jzero.engine.state import State, best_copies, loaded, shapes_made_by, shapes_of, to_host
+from jzero.engine.state import (
+    State,
+    best_copies,
+    loaded,
+    shapes_made_by,
+    shapes_of,
+    to_host,
+    true_shapes,
+)
 from jzero.errors import ConfigError, DivergedError, InputError, JzeroError, warn
-from jzero.layout.layout import Frozen, Layout, TensorRule
+from jzero.layout import bundles
+from jzero.layout.layout import Bundles, Frozen, Layout, TensorRule
 from jzero.layout.mesh import data_devices, make_mesh
 from jzero.models.lora import frozen_under_lora
 from jzero.offload.folder import SwapFolder
@@ -259,14 +268,16 @@ class Engine:
         """The user's tree with the master weights, as NumPy arrays on the host."""
         job.meet("engine.params")
         self._check_state(state)
-        leaves = map(_unpadded_on_host, best_copies(state), best_copies(self._program.tilings))
+        tilings = best_copies(self._program.tilings)
+        leaves = _leaves_on_host(best_copies(state), self.layout.bundles, tilings)
         return self.layout.tree.unflatten(leaves)
 
     def optimizer_state(self, state: State) -> PyTree:
         """The optimizer's state as optax made it, as NumPy arrays on the host."""
         job.meet("engine.optimizer_state")
         self._check_state(state)
-        leaves = map(_unpadded_on_host, state.moments, self._program.tilings.moments)
+        tilings = self._program.tilings.moments
+        leaves = _leaves_on_host(state.moments, self.layout.moment_bundles, tilings)
         return self._program.optimizer.state_tree.unflatten(leaves)
 
     def edit(self, state: State, fn: Callable[[PyTree], PyTree]) -> State:
@@ -280,8 +291,7 @@ class Engine:
             _require_same_tree(shapes_of(params), program.shapes)
             return params
 
-        weights, master = program.edited(checked, state)
-        return dataclasses.replace(state, weights=weights, master=master)
+        return program.edited(checked, state)
 
     def _checked(self, batch: PyTree) -> tuple[PyTree, int]:
         batch, rows = batches.checked(batch)
@@ -298,7 +308,7 @@ class Engine:
         return compiled(state, batch, *static)
 
     def _check_state(self, state: State) -> None:
-        tilings = self._program.tilings
+        tilings = self._program.keeper.tilings
         structure: Any = jax.tree.structure(state)
         if structure != jax.tree.structure(tilings) or not self._program.keeper.has_kept(state):
             raise InputError(
@@ -312,8 +322,9 @@ class Engine:
             )
 
 
-def _unpadded_on_host(array: jax.Array, tiling: Any) -> Any:
-    return tiling.unpad(to_host(array))
+def _leaves_on_host(arrays: Sequence[Any], stacks: Bundles, tilings: Sequence[Any]) -> list[Any]:
+    on_host = jax.tree.map(to_host, arrays)
+    return true_shapes(bundles.split(on_host, stacks, operator.getitem), tilings)
 
 
 def _describe(shapes: PyTree) -> tuple[Any, dict[str, str]]:

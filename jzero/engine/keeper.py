@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jzero.engine.state import State, from_host, sharding_of, tilings_of
+from jzero.engine.state import State, bundled, from_host, sharding_of, tilings_of
+from jzero.layout import bundles
 from jzero.layout.layout import FP32, Layout
 from jzero.layout.mesh import AXES, TENSOR, is_compile_only
 from jzero.layout.tiling import Memory, Tiling, pad_axes, trim_axes
@@ -18,19 +19,21 @@ from jzero.offload.swapped import Swapped
 
 
 class Keeper:
-    """`shapes` is a state of stored shapes and types."""
+    """`shapes` is a state of padded shapes and types, before any are bundled."""
 
     def __init__(self, layout: Layout, shapes: State, space: SwapSpace | None) -> None:
         self._layout, self._mesh, self._space = layout, layout.mesh, space
-        self.tilings = tilings = tilings_of(layout)
+        by_leaf = tilings_of(layout)
+        self.tilings = tilings = bundled(by_leaf, layout, bundles.stack_tilings)
         self.shardings = jax.tree.map(lambda tiling: sharding_of(tiling, layout.mesh), tilings)
         # A mesh of described devices drops memory kinds. Its abstract twin keeps them.
         mesh: Any = layout.mesh.abstract_mesh if is_compile_only(layout.mesh) else layout.mesh
-        self.shapes = jax.tree.map(
-            lambda x, t: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding_of(t, mesh)),
-            shapes,
-            tilings,
-        )
+
+        def placed(like: Any, tiling: Tiling) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding_of(tiling, mesh))
+
+        self.leaf_shapes = jax.tree.map(placed, shapes, by_leaf)
+        self.shapes = jax.tree.map(placed, bundled(shapes, layout, bundles.stack_shapes), tilings)
         self.is_off_device = any(t.memory is not Memory.DEVICE for t in jax.tree.leaves(tilings))
         manual = AXES if layout.mesh.shape[TENSOR] == 1 else AXES[:-1]
         # As a program sees the state, with numbers in place of files.
@@ -61,6 +64,10 @@ class Keeper:
             master.append(self.place(leaf, tensor.optimizer, FP32) if tensor.has_master else None)
         return tuple(weights), tuple(master)
 
+    def bundle(self, state: State) -> State:
+        """`state` has an array for each leaf. Those that go into stacks are deleted."""
+        return bundled(state, self._layout, bundles.stack_arrays)
+
     def zero_buffers(self) -> dict[str, Any]:
         return {
             name: self.place(np.broadcast_to(np.zeros((), dtype), tiling.shape), tiling, dtype)
@@ -84,7 +91,7 @@ class Keeper:
                 return tiling.memory is (Memory.HOST if is_on_host else Memory.DEVICE)
             return isinstance(x, jax.ShapeDtypeStruct) or tiling.memory is not Memory.DISK
 
-        pairs = zip(state.weights, self.tilings.weights, strict=True)
+        pairs = zip(*map(jax.tree.leaves, (state.weights, self.tilings.weights)), strict=True)
         return all(x.shape == tiling.padded_shape for x, tiling in pairs) and jax.tree.all(
             jax.tree.map(fits, self.tilings, state)
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,16 +11,18 @@ import jax.numpy as jnp
 import optax
 
 from jzero.config.schema import Config
-from jzero.engine.state import State, best_copies, tilings_of
+from jzero.engine.state import State, best_copies, bundled, tilings_of
 from jzero.errors import InputError, warn
 from jzero.graph import Graph, Value
-from jzero.layout.layout import FP32, Layout
+from jzero.layout import bundles
+from jzero.layout.layout import FP32, Layout, Tensor
 from jzero.layout.tiling import Tiling
 from jzero.offload.plan import place_optimizer
 from jzero.offload.shards import is_away
 from jzero.optim.optimizers import learning_rate_in
 from jzero.paths import PyTree
-from jzero.zero.dataflow import Dataflow
+from jzero.zero.alike import Alike
+from jzero.zero.dataflow import Dataflow, group
 from jzero.zero.reduction import Gradients
 from jzero.zero.update import Update, Write
 
@@ -43,6 +46,7 @@ class _Traced(NamedTuple):
     writes: list[Write]
     report: Report
     moments: tuple[Value, ...]  # before the update
+    gradients: dict[int, Tiling]
 
 
 class ShardedOptimizer:
@@ -52,6 +56,7 @@ class ShardedOptimizer:
         self, optimizer: optax.GradientTransformation, layout: Layout, config: Config
     ) -> None:
         self._optimizer = optax.with_extra_args_support(optimizer)
+        self._step_optimizer = jax.jit(self._call_optimizer)  # so that it is traced only once
         self._clip_norm, self._offload, self.layout = config.clip_norm, config.offload, layout
         self._trained = trained = {i: t for i, t in enumerate(layout.tensors) if t.trainable}
 
@@ -71,33 +76,60 @@ class ShardedOptimizer:
         copies = shapes({i: t.dtype for i, t in trained.items() if t.has_master})
         self._shapes = _Arrays(master, copies, tuple(moments))
         grads = shapes({i: t.grad_dtype for i, t in trained.items()})
-        self._from_sums = self._trace(self._update_plainly, grads)
+        self._from_sums = _trace(self._update_plainly, self._shapes, grads, trained)
         self._flow = self._from_sums.flow
         tiled = tuple((self._flow.tiling(value), value.dtype) for value in self._from_sums.moments)
         self.layout = place_optimizer(dataclasses.replace(layout, moments=tiled), config.offload)
+        if layout.bundles:
+            self._bundle(self._from_sums)
 
     @functools.cached_property
     def _from_clipped(self) -> _Traced:
-        return self._trace(self._update_clipped, self._shapes.master)
+        return _trace(self._update_clipped, self._shapes, self._shapes.master, self._trained)
 
-    def _trace(self, update: Callable[..., Any], grads: Gradients) -> _Traced:
-        scalar = jax.ShapeDtypeStruct((), FP32)
-        graph = Graph(update, self._shapes, grads, scalar, scalar)
-        old, grads, _, _ = graph.in_tree.unflatten(graph.inputs)
+    def _bundle(self, by_leaf: _Traced) -> None:
+        """Keeps the bundles whose leaves the optimizer treats alike, and traces it on those."""
+        graph, leaves = by_leaf.flow.graph, list(self._trained)
+        old, grads, *scalars = graph.in_tree.unflatten(graph.inputs)
         new, report = graph.out_tree.unflatten(graph.outputs)
-        writes = jax.tree.leaves(jax.tree.map(Write, new, old))
-        flow = Dataflow(
-            graph,
-            leaves=[(grads[i], old.master[i]) for i in self._trained],
-            tilings=[tensor.optimizer for tensor in self._trained.values()],
-            same=[(write.value, write.over) for write in writes],
+        following = group(range(len(old.moments)), lambda i: by_leaf.flow.leaf(old.moments[i]))
+        moments = {leaf: following[place] for place, leaf in enumerate(leaves)}
+
+        def own(arrays: _Arrays, leaf: int) -> list[Value]:
+            weights = arrays.master[leaf], arrays.weights.get(leaf)
+            return jax.tree.leaves([weights, [arrays.moments[i] for i in moments[leaf]]])
+
+        inputs = {leaf: [grads[leaf], *own(old, leaf)] for leaf in leaves}
+        alike = Alike(by_leaf.flow, inputs, {leaf: own(new, leaf) for leaf in leaves})
+        kept = alike.refined(self.layout.bundles)
+        self.layout = dataclasses.replace(self.layout, bundles=kept)
+        if not kept:
+            return
+        of_moments = tuple(
+            rows for each in kept for rows in zip(*(moments.get(i, ()) for i in each), strict=True)
         )
-        return _Traced(flow, writes, report, old.moments)
+        self.layout = dataclasses.replace(self.layout, moment_bundles=of_moments)
+
+        def joined(arrays: _Arrays, stack: Callable[[list[Any]], Any]) -> _Arrays:
+            pairs = zip(arrays, (kept, kept, of_moments), strict=True)
+            return _Arrays(*(bundles.join(items, which, stack) for items, which in pairs))
+
+        first = operator.itemgetter(0)
+        given = jax.tree.leaves((joined(old, first), bundles.join(grads, kept, first), scalars))
+        wanted = jax.tree.leaves(results := (joined(new, first), report))
+
+        def update(*args: Any) -> Any:
+            known = dict(zip(given, jax.tree.leaves(args), strict=True))
+            return jax.tree.unflatten(jax.tree.structure(results), alike.run(kept, known, wanted))
+
+        shapes = joined(old, bundles.stack_shapes), bundles.join(grads, kept, bundles.stack_shapes)
+        tensors = bundles.join(self._trained, kept, bundles.stack_tensors)
+        self._from_sums = _trace(update, *shapes, {i: t for i, t in tensors.items() if t})
 
     def _as_tree(self, arrays: dict[int, Any]) -> PyTree:
         return self.layout.trainable_tree(map(arrays.get, range(len(self.layout.tensors))))
 
-    def _step_optimizer(self, grads: PyTree, state: PyTree, params: PyTree, loss: Any) -> Any:
+    def _call_optimizer(self, grads: PyTree, state: PyTree, params: PyTree, loss: Any) -> Any:
         try:
             return self._optimizer.update(grads, state, params, value=loss)
         except TypeError as cause:
@@ -171,8 +203,8 @@ class ShardedOptimizer:
         traced = self._from_sums if norm is None else self._from_clipped
         number = state.scaling.scale if norm is None else norm
         args = (self._arrays(state), grads, metrics["loss"], number)
-        reduced = {i: tensor.optimizer for i, tensor in self._trained.items()}
-        tilings = (self._arrays(tilings_of(self.layout)), reduced, Tiling(()), Tiling(()))
+        kept = bundled(tilings_of(self.layout), self.layout, bundles.stack_tilings)
+        tilings = (self._arrays(kept), traced.gradients, Tiling(()), Tiling(()))
         inputs = zip(jax.tree.leaves(args, is_away), jax.tree.leaves(tilings), strict=True)
         with jax.named_scope("update"):
             given = dict(zip(traced.flow.graph.inputs, inputs, strict=True))
@@ -194,6 +226,24 @@ class ShardedOptimizer:
         best = best_copies(state)
         copies = {i: state.weights[i] for i, t in self._trained.items() if t.has_master}
         return _Arrays({i: best[i] for i in self._trained}, copies, state.moments)
+
+
+def _trace(
+    update: Callable[..., Any], old: _Arrays, grads: Gradients, tensors: dict[int, Tensor]
+) -> _Traced:
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (old, grads))
+    graph = Graph(update, *shapes, *[jax.ShapeDtypeStruct((), FP32)] * 2)
+    old, grads, _, _ = graph.in_tree.unflatten(graph.inputs)
+    new, report = graph.out_tree.unflatten(graph.outputs)
+    writes = jax.tree.leaves(jax.tree.map(Write, new, old))
+    tilings = {i: tensor.optimizer for i, tensor in tensors.items()}
+    flow = Dataflow(
+        graph,
+        leaves=[(grads[i], old.master[i]) for i in tensors],
+        tilings=list(tilings.values()),
+        same=[(write.value, write.over) for write in writes],
+    )
+    return _Traced(flow, writes, report, old.moments, tilings)
 
 
 def _settled(first: Any, later: Any) -> jax.ShapeDtypeStruct:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,9 +24,21 @@ from jzero.engine.gradients import Passes
 from jzero.engine.keeper import Keeper
 from jzero.engine.optimize import ShardedOptimizer
 from jzero.engine.options import compiler_options
-from jzero.engine.state import State, best_copies, is_key, store, to_host, true_shapes
+from jzero.engine.state import (
+    State,
+    best_copies,
+    bundled,
+    by_leaf,
+    is_key,
+    sharding_of,
+    store,
+    tilings_of,
+    to_host,
+    true_shapes,
+)
 from jzero.engine.statistics import with_changes
 from jzero.graph import Graph
+from jzero.layout import bundles
 from jzero.layout.layout import FP32, Frozen, TensorRule, plan_layout
 from jzero.layout.mesh import AXES, DATA, TENSOR, is_compile_only
 from jzero.offload.plan import place_tensors
@@ -79,6 +92,8 @@ class Program:
             chain.state,
         )
         layout = place_tensors(tile_for_compression(layout, config), config)
+        if is_plain and _can_bundle(config):
+            layout = dataclasses.replace(layout, bundles=bundles.guess(layout.tensors, chain.state))
         if optimizer is None:
             is_stack = layout.trainable_tree(t.is_stack for t in layout.tensors)
             trained = layout.trainable_tree(jax.tree.leaves(shapes))
@@ -100,7 +115,9 @@ class Program:
         ]
 
         self.keeper = keeper = Keeper(self.layout, self._stored_shapes(), swap)
-        self.tilings, self.shardings, self.keep = keeper.tilings, keeper.shardings, keeper.keep
+        # These two go by the user's leaves. The keeper's go by the arrays that it keeps.
+        self.tilings, self.keep = tilings_of(self.layout), keeper.keep
+        self.shardings = jax.tree.map(lambda tiling: sharding_of(tiling, mesh), self.tilings)
         state = keeper.passed_shardings
         self.rows, everywhere = NamedSharding(mesh, P(DATA)), NamedSharding(mesh, P())
         options = compiler_options(mesh, config)
@@ -128,17 +145,22 @@ class Program:
             return self.keeper.store(map(np.asarray, results))
         return self._stored(fn)(key)
 
-    def edited(self, fn: Callable[[PyTree], PyTree], state: State) -> _Parameters:
+    def edited(self, fn: Callable[[PyTree], PyTree], state: State) -> State:
         if self.keeper.is_off_device:
             results = staging.each_result(Graph(fn, self.shapes), self._loader(state))
-            return self.keeper.store(map(np.asarray, results))
-        return self._stored(lambda s: fn(self.layout.tree.unflatten(self._master_leaves(s))))(state)
+            new = self.keeper.store(map(np.asarray, results))
+        else:
+            new = self._stored(lambda s: fn(self.layout.tree.unflatten(self._master_leaves(s))))(
+                state
+            )
+        return dataclasses.replace(state, **self._bundled(*new))
 
     def start(self, weights: tuple[Any, ...], master: tuple[Any, ...]) -> State:
         """The state before the first step."""
         blank: Any = None
-        stored = State(blank, blank, weights, master, (), blank)
-        given: Any = {"weights": weights, "master": master, "buffers": self.keeper.zero_buffers()}
+        given = self._bundled(weights, master)
+        stored = State(blank, blank, **given, moments=(), scaling=blank)
+        given["buffers"] = self.keeper.zero_buffers()
         if not self.keeper.is_off_device:
             return dataclasses.replace(self._fresh(stored), **given)
         graph = Graph(self.optimizer.init, jax.tree.leaves(self.shapes))
@@ -151,6 +173,12 @@ class Program:
         )
         return dataclasses.replace(self._fresh(None), moments=moments, **given)
 
+    def _bundled(self, weights: tuple[Any, ...], master: tuple[Any, ...]) -> dict[str, Any]:
+        both = {"weights": weights, "master": master}
+        return {
+            k: bundles.join(x, self.layout.bundles, bundles.stack_arrays) for k, x in both.items()
+        }
+
     def _stored(self, fn: Callable[..., PyTree]) -> Any:
         """`fn`, compiled to return the parameters that it makes as sharded `(weights, master)`."""
 
@@ -162,7 +190,8 @@ class Program:
 
     def _master_leaves(self, state: State) -> list[jax.Array]:
         """In fp32, also where a frozen weight is stored in 16 bits."""
-        leaves = true_shapes(best_copies(state), best_copies(self.tilings))
+        arrays = best_copies(by_leaf(state, self.layout, operator.getitem))
+        leaves = true_shapes(arrays, best_copies(self.tilings))
         pairs = zip(leaves, jax.tree.leaves(self.shapes), strict=True)
         return [leaf.astype(like.dtype) for leaf, like in pairs]
 
@@ -177,7 +206,8 @@ class Program:
         key = jax.random.fold_in(jax.random.key(self._config.seed), _TRAINING_STREAM)
         moments = () if stored is None else self.optimizer.init(self._master_leaves(stored))
         padded = tuple(t.pad(x) for x, (t, _) in zip(moments, self.layout.moments, strict=False))
-        return State(jnp.int32(0), jax.random.key_data(key), (), (), padded, self.scaler.init())
+        state = State(jnp.int32(0), jax.random.key_data(key), (), (), padded, self.scaler.init())
+        return bundled(state, self.layout, jnp.stack)
 
     def _stored_shapes(self) -> State:
         def like(tiling: Any, dtype: Any) -> jax.ShapeDtypeStruct:
@@ -267,7 +297,14 @@ class Program:
         # `fn` is no chain, so XLA places the gathers.
         if self._config.offload.params != "none":
             weights = jax.device_put(weights, jax.memory.Space.Device)
+        weights = bundles.split(weights, self.layout.bundles, operator.getitem)
         return fn(self.layout.tree.unflatten(true_shapes(weights, self.tilings.weights)), batch)
+
+
+def _can_bundle(config: Config) -> bool:
+    """An offloaded state is made and restored leaf by leaf. A 1-bit optimizer has its own packs."""
+    places = {config.offload.optimizer, config.offload.params, config.offload.gradients}
+    return places == {"none"} and not config.optimizer.is_one_bit
 
 
 def _step_key(state: State) -> jax.Array:

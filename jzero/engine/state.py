@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from jzero.errors import InputError
+from jzero.layout import bundles
 from jzero.layout.layout import FP32, Layout
 from jzero.layout.tiling import Memory, Tiling
 from jzero.offload.swapped import Swapped
@@ -24,7 +25,8 @@ from jzero.paths import PyTree, is_function, map_with_paths
 class State:
     """Everything that changes in training, as flat, padded and sharded arrays.
 
-    With NVMe offload, some leaves are not arrays but stand for swap files.
+    With NVMe offload, some leaves are not arrays but stand for swap files. In the tuples, the
+    first of a bundle holds the stack of all, and the others are None.
 
     Read it through `Engine.params` and `Engine.optimizer_state`; its fields are not public.
     """
@@ -40,7 +42,7 @@ class State:
 
 
 def tilings_of(layout: Layout) -> State:
-    """A `State` with the tiling of each array in its place."""
+    """A `State` with the tiling of each array in its place, before any are bundled."""
     scalar: Any = Tiling(())
     return State(
         step=scalar,
@@ -53,6 +55,25 @@ def tilings_of(layout: Layout) -> State:
     )
 
 
+def bundled(state: State, layout: Layout, stack: Callable[[list[Any]], Any]) -> State:
+    """From one entry for each of the user's leaves to the state as it is kept."""
+    return _each_tuple(state, layout, functools.partial(bundles.join, stack=stack))
+
+
+def by_leaf(state: State, layout: Layout, row: Callable[[Any, int], Any]) -> State:
+    """The inverse of `bundled`."""
+    return _each_tuple(state, layout, functools.partial(bundles.split, row=row))
+
+
+def _each_tuple(state: State, layout: Layout, change: Callable[..., Any]) -> State:
+    return dataclasses.replace(
+        state,
+        weights=change(state.weights, layout.bundles),
+        master=change(state.master, layout.bundles),
+        moments=change(state.moments, layout.moment_bundles),
+    )
+
+
 def sharding_of(tiling: Tiling, mesh: Mesh) -> NamedSharding:
     """An array goes to and from a swap file by way of host memory."""
     kind = None if tiling.memory is Memory.DEVICE else "pinned_host"
@@ -60,8 +81,8 @@ def sharding_of(tiling: Tiling, mesh: Mesh) -> NamedSharding:
 
 
 def loaded(array: Any) -> jax.Array:
-    """An array of the state, read from its swap files if it has any."""
-    return array.load() if isinstance(array, Swapped) else array
+    """An array of the state, read from its swap files or its bundle if it has any."""
+    return array.load() if isinstance(array, Swapped | bundles.Row) else array
 
 
 def best_copies(state: State) -> list[Any]:

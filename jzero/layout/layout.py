@@ -22,6 +22,7 @@ FP32 = DTYPES["fp32"]
 
 TensorRule = Callable[[str], PartitionSpec | None]
 Frozen = PyTree | Callable[[str], bool] | None
+Bundles = tuple[tuple[int, ...], ...]  # the indices of the arrays in each stack, row by row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +80,9 @@ class Layout:
     moments: tuple[tuple[Tiling, Any], ...] = ()  # each optimizer state array, with its dtype
     stages: tuple[str, ...] = ()  # in a pipeline, what each stage runs
     segments: tuple[str, ...] = ()  # of a plain loss function
+    # Of `tensors` and of `moments`, those that the state keeps in stacks.
+    bundles: Bundles = ()
+    moment_bundles: Bundles = ()
     # With compression: the state's buffers by name, and the weights that a step gathers ahead.
     buffers: Mapping[str, tuple[Tiling, Any]] = dataclasses.field(default_factory=dict)
     copies: tuple[tuple[Tiling, Any], ...] = ()

@@ -1,6 +1,6 @@
 """The parameters of a cut loss function, as views of the user's own.
 
-The state keeps the user's leaves, so it does not depend on how a batch is cut. Within a step, a
+The state keeps the user's leaves, some in bundles, whatever way a batch is cut. Within a step, a
 loop takes each layer's shards from where they lie, and sums its gradients in a stack.
 """
 
@@ -12,11 +12,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jzero.cutting.cutter import Source
 from jzero.cutting.steps import Part
-from jzero.layout.layout import Tensor
+from jzero.layout import bundles
+from jzero.layout.layout import Bundles, Tensor
 from jzero.layout.mesh import PIPE
 from jzero.layout.tiling import Tiling
 from jzero.layout.windows import Window
@@ -33,33 +35,46 @@ _with = dataclasses.replace
 class Apart:
     """Stands for a stack whose layers lie in several shards, or in some rows of one."""
 
-    holders: tuple[Shard, ...]
-    places: tuple[tuple[Tiling, int | None], ...] = dataclasses.field(metadata={"static": True})
+    holders: tuple[Shard, ...]  # one for each layer, or one for all
+    tilings: tuple[Tiling, ...] = dataclasses.field(metadata={"static": True})  # of these
+    rows: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})  # likewise
 
-    def layer(self, number: int) -> jax.Array:
-        number %= len(self.holders)  # a single row serves every layer
-        tiling, row = self.places[number]
-        part = shards.read(self.holders[number], tiling, Window(row))
+    def layer(self, number: Any) -> jax.Array:
+        """With one holder, `number` may be traced."""
+        if len(self.holders) > 1:
+            index, row = number, self.rows[number]
+        else:
+            index, row = 0, jnp.array(self.rows)[number] if self.rows[1:] else self.rows[0]
+        part = shards.read(self.holders[index], self.tilings[index], Window(row))
         return part if row is None else part[0]
+
+    def whole(self) -> jax.Array:
+        if len(self.holders) > 1:
+            return jnp.stack(list(map(self.layer, range(len(self.rows)))))
+        return shards.read(self.holders[0], self.tilings[0])[np.array(self.rows)]
 
 
 def read_layers(stacks: Mapping[int, Apart], number: Any) -> dict[int, jax.Array]:
-    """One layer of each. A branch for each layer costs no memory, unlike a stacked copy."""
+    """One layer of each. A branch for each holder costs no memory, unlike a stacked copy."""
+    scattered = {leaf: stack for leaf, stack in stacks.items() if len(stack.holders) > 1}
 
     def read(layer: int) -> dict[int, jax.Array]:
-        return {leaf: stack.layer(layer) for leaf, stack in stacks.items()}
+        return {leaf: stack.layer(layer) for leaf, stack in scattered.items()}
 
-    depth = max((len(stack.holders) for stack in stacks.values()), default=0)
-    if depth < 2:
-        return read(0)
-    return lax.switch(number, [functools.partial(read, layer) for layer in range(depth)])
+    picked = {leaf: stack.layer(number) for leaf, stack in stacks.items() if leaf not in scattered}
+    if depth := max((len(stack.holders) for stack in scattered.values()), default=0):
+        picked |= lax.switch(number, [functools.partial(read, layer) for layer in range(depth)])
+    return picked
 
 
 class Regrouping:
-    """`stored` are the user's leaves, and `sources` say what the chain makes of them."""
+    """`leaves` are the user's, and `sources` say what the chain makes of them."""
 
-    def __init__(self, stored: Sequence[Tensor], sources: Sequence[Source]) -> None:
-        self._stored, self._sources = stored, sources
+    def __init__(self, leaves: Sequence[Tensor], sources: Sequence[Source], kept: Bundles) -> None:
+        rows = {Part(leaf): Part(own[0], row) for own in kept for row, leaf in enumerate(own)}
+        sources = [s._replace(parts=tuple(rows.get(p, p) for p in s.parts)) for s in sources]
+        self._stored = stored = bundles.join(leaves, kept, bundles.stack_tensors)
+        self._sources = sources
         by_row = {part.leaf for source in sources for part in source.parts if part.row is not None}
         self._stacks = {leaf: _as_stack(stored[leaf]) for leaf in sorted(by_row)}
         # Those that are not stored in rows. They are whole on each device during the step.
@@ -81,14 +96,15 @@ class Regrouping:
             stacks[leaf] = collectives.gather(shards.read(weights[leaf], tiling), tiling)
 
         def view(source: Source, tensor: Tensor) -> Shard:
-            holders = tuple((weights if row is None else stacks)[i] for i, row in source.parts)
+            parts = source.parts[:1] if _is_in_one_stack(source) else source.parts
+            holders = tuple((weights if row is None else stacks)[i] for i, row in parts)
             if self._is_one_leaf(source):
                 return holders[0]
-            apart = Apart(holders, tuple((self._holder(p).parameter, p.row) for p in source.parts))
+            tilings = tuple(self._holder(part).parameter for part in parts)
+            apart = Apart(holders, tilings, tuple(part.row for part in source.parts))
             if not joined:
                 return apart
-            layers = [apart.layer(number) for number in range(len(holders))]
-            return shards.of(jnp.stack(layers) if source.stacked else layers[0], tensor.parameter)
+            return shards.of(apart.whole() if source.stacked else apart.layer(0), tensor.parameter)
 
         return list(map(view, self._sources, self.tensors))
 
@@ -99,6 +115,11 @@ class Regrouping:
         terms = collections.defaultdict(list)
         stacks: dict[int, jax.Array] = {}
         last = None
+
+        def add_rows(leaf: int, rows: Any, own: jax.Array) -> None:
+            zeros = jnp.zeros(self._stacks[leaf].reduced.local_shape, own.dtype)
+            stacks[leaf] = stacks.get(leaf, zeros).at[rows].add(own)
+
         for index, grad in grads.items():
             source, tiling = self._sources[index], self.tensors[index].reduced
             first = source.parts[0].leaf
@@ -107,6 +128,9 @@ class Regrouping:
                 continue
             if self._is_one_leaf(source) and source.stacked:
                 stacks[first] = stacks.get(first, 0) + _own(grad, tiling, None)
+                continue
+            if _is_in_one_stack(source) and not shards.is_away(grad):
+                add_rows(first, np.array([p.row for p in source.parts]), _own(grad, tiling, None))
                 continue
             for number, (leaf, row) in enumerate(source.parts):
                 if last is not None and shards.is_away(grad):
@@ -118,8 +142,7 @@ class Regrouping:
                 elif row is None:
                     terms[leaf].append(own)
                 else:
-                    zeros = jnp.zeros(self._stacks[leaf].reduced.local_shape, own.dtype)
-                    stacks[leaf] = stacks.get(leaf, zeros).at[row].add(own)
+                    add_rows(leaf, row, own)
         for leaf, total in stacks.items():
             terms[leaf].append(collectives.narrow(total, self._stored[leaf].reduced))
         for leaf, (total, *others) in terms.items():
@@ -145,6 +168,11 @@ class Regrouping:
         shape = (len(source.parts),) * source.stacked + layer
         # A tiling counts its axes from the end, so it holds for a layer and for a stack of them.
         return tensor.with_tilings(lambda t: _with(t, shape=shape, stacked=source.stacked))
+
+
+def _is_in_one_stack(source: Source) -> bool:
+    leaves = {None if row is None else leaf for leaf, row in source.parts}
+    return source.stacked and len(leaves) == 1 and None not in leaves
 
 
 def _as_stack(tensor: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class Values:
     def __init__(self, flow: Dataflow, inputs: dict[Value, tuple[Shard, Tiling]]) -> None:
         self._flow = flow
         self._sliced = {op.outputs[0]: op for op, k in flow.kinds.items() if k is Kind.SLICED}
+        self._repeats = {op.outputs[0]: op for op in flow.kinds if op.name == "broadcast_in_dim"}
         self._stored = inputs | {v: (x, Tiling(v.shape)) for v, x in flow.graph.constants.items()}
         self._wholes: Parts = {}  # of the operands that are cut from their true shape
         self.file_reads: list[jax.Array] = []  # once these exist, all reads so far have ended
@@ -154,11 +155,10 @@ class Values:
 
     def _uncut(self, value: Value) -> jax.Array:
         """In its true shape, but for axes along which it only repeats."""
-        op = self._sliced.get(value)
-        if op is None or op.name != "broadcast_in_dim":
+        if (op := self._repeats.get(value)) is None:
             return self.whole(value)
         new_axes = set(range(len(value.shape))) - set(op.params["broadcast_dimensions"])
-        return lax.expand_dims(self.whole(op.inputs[0]), sorted(new_axes))
+        return lax.expand_dims(self._uncut(op.inputs[0]), sorted(new_axes))
 
     def _operand(self, value: Value, tiling: Tiling, window: Window, read: Parts) -> jax.Array:
         if not self._is_read_by_window(value, tiling):

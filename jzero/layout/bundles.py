@@ -1,0 +1,106 @@
+"""Stores the leaves of a plain loss function that look like its layers as one array.
+
+XLA spends time on each argument of a program, so a step over separate leaves would compile more
+slowly with each layer. A bundle's first leaf holds the stack, and the others hold None.
+"""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jzero.layout.layout import Bundles, Tensor
+from jzero.layout.tiling import Tiling
+
+FEWEST_LEAVES = 8
+
+
+def guess(tensors: Sequence[Tensor], apart: Container[str]) -> Bundles:
+    """Leaves of one kind whose paths differ only in numbers. Those in `apart` stay so.
+
+    A wrong guess costs a copy of the gradient's shards, and never changes the result.
+    """
+    alike = collections.defaultdict(list)
+    for leaf, tensor in enumerate(tensors):
+        if tensor.path not in apart and tensor.parameter.layer_size > 1:
+            pattern = dataclasses.replace(tensor, path=re.sub(r"\d+", "", tensor.path))
+            alike[pattern].append((list(map(int, re.findall(r"\d+", tensor.path))), leaf))
+    return worthwhile([[leaf for _, leaf in sorted(own)] for own in alike.values()])
+
+
+def worthwhile(groups: Sequence[Sequence[int]]) -> Bundles:
+    return tuple(tuple(own) for own in groups if len(own) >= FEWEST_LEAVES)
+
+
+def join(items: Any, bundles: Bundles, stack: Callable[[list[Any]], Any]) -> Any:
+    """`items` is a tuple or a dict, by leaf. A bundle that it has nothing for is left alone."""
+    joined = _by_index(items)
+    for bundle in bundles:
+        if joined.get(bundle[0]) is not None:
+            whole = stack([joined[leaf] for leaf in bundle])
+            joined |= dict.fromkeys(bundle) | {bundle[0]: whole}
+    return joined if isinstance(items, Mapping) else tuple(joined.values())
+
+
+def split(items: Sequence[Any], bundles: Bundles, row: Callable[[Any, int], Any]) -> Any:
+    """The inverse of `join`, for a tuple."""
+    apart = _by_index(items)
+    for bundle in bundles:
+        if (stack := apart.get(bundle[0])) is not None:
+            apart |= {leaf: row(stack, index) for index, leaf in enumerate(bundle)}
+    return tuple(apart.values())
+
+
+def _by_index(items: Any) -> dict[int, Any]:
+    return dict(items if isinstance(items, Mapping) else enumerate(items))
+
+
+def stack_tilings(tilings: Sequence[Tiling]) -> Tiling:
+    # A tiling counts its axes from the end, so it holds for a layer and for a stack of them.
+    return dataclasses.replace(tilings[0], shape=(len(tilings), *tilings[0].shape), stacked=True)
+
+
+def stack_tensors(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0].with_tilings(lambda tiling: stack_tilings([tiling] * len(tensors)))
+
+
+def stack_shapes(shapes: Sequence[Any]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((len(shapes), *shapes[0].shape), shapes[0].dtype)
+
+
+def stack_arrays(arrays: Sequence[Any]) -> jax.Array:
+    """Deletes `arrays`. It goes row by row, so what it compiles is the same at any depth."""
+    like, own = stack_shapes(arrays), arrays[0].sharding
+    sharding = NamedSharding(own.mesh, PartitionSpec(None, *own.spec) if own.spec else own.spec)
+    zeros = jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=sharding)
+    put = jax.jit(
+        jax.lax.dynamic_update_index_in_dim,
+        static_argnums=3,
+        donate_argnums=0,
+        out_shardings=sharding,
+    )
+    stack = zeros(like.shape, like.dtype)
+    for index, array in enumerate(arrays):
+        stack = put(stack, array, index, 0)
+        array.delete()
+    return stack
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A leaf of a bundle, which takes memory of its own only once it is loaded."""
+
+    stack: jax.Array
+    index: int
+
+    @property
+    def dtype(self) -> Any:
+        return self.stack.dtype
+
+    def load(self) -> jax.Array:
+        return jax.lax.dynamic_index_in_dim(self.stack, self.index, keepdims=False)
