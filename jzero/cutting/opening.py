@@ -53,6 +53,8 @@ class _Opener:
         self._rows: dict[tuple[Value, int], Value] = {}
         self._kept_rows: dict[Value, tuple[Value, int]] = {}  # those that still have their axis
         self._stacked: dict[Value, list[Value]] = {}  # what the function stacks, by row
+        self._depths = {value.shape[0] for value in self._stacks if len(value.shape) > 2}
+        self._grouped: dict[Value, Value] = {}  # stacks reshaped into groups of layers, from which
         self._constants: dict[Hashable, Value] = {}
         self._recomputation: Recomputation | None = None
         trace.outputs = self._inline(body, inputs)
@@ -131,6 +133,8 @@ class _Opener:
         step = Step(name, tuple(inputs), equation.new_outputs(), equation)
         self._note_rows(step, params)
         self._note_stacking(step, params)
+        if name == "reshape" and params["dimensions"] is None and self._is_layers(inputs[0]):
+            self._note_grouping(inputs[0], step.outputs[0])
         if name == "slice" and set(params["strides"] or ()) <= {1}:
             # With its corner as operands, `x[i]` is the same step in each layer.
             corner = map(self._index, params["start_indices"])
@@ -208,6 +212,31 @@ class _Opener:
             self._stacked[step.outputs[0]] = rows
             self._stacks.update(step.outputs if len(rows) > 1 else ())
 
+    def _is_layers(self, stack: Value) -> bool:
+        """A stack of vectors looks like any matrix, unless matrices are stacked as deep."""
+        return stack in self._stacks and (len(stack.shape) > 2 or stack.shape[0] in self._depths)
+
+    def _note_grouping(self, stack: Value, grouped: Value) -> None:
+        """A reshape that splits the first axis prepares for nested loops."""
+        axes = len(grouped.shape) - len(stack.shape) + 1
+        if axes > 1 and grouped.shape[axes:] == stack.shape[1:]:
+            self._grouped[grouped] = stack
+            self._stacks.add(grouped)
+
+    def _group(self, grouped: Value, index: int, group: Value) -> None:
+        """Makes `group`, a row of `grouped`, from the rows of the stack behind that."""
+        stack = self._grouped[grouped]
+        count = stack.shape[0] // grouped.shape[0]
+        rows = [self._row(stack, index * count + row) for row in range(count)]
+        flat = Value((count, *stack.shape[1:]), stack.dtype)
+        flat = group if flat.shape == group.shape else flat
+        self._add(stack_step(rows, flat))
+        self._stacked[flat] = rows
+        self._stacks.add(flat)
+        if flat is not group:
+            self._add(Step("reshape", (flat,), (group,), functools.partial(_reshape, group.shape)))
+            self._note_grouping(flat, group)
+
     def _row(self, stack: Value, index: int) -> Value:
         """Of a parameter, that is a part of its own, so the whole stack is never read."""
         trace, row = self.trace, Value(stack.shape[1:], stack.dtype)
@@ -222,6 +251,9 @@ class _Opener:
             trace.parts[row] = Part(trace.parts[stack].leaf, index)
             self._from_weights.add(row)
             trace.from_trained.update([row] if stack in trace.from_trained else [])
+            return row
+        if stack in self._grouped:
+            self._group(stack, index, row)
             return row
         maker = self._makers[stack]
         inputs = tuple(self._row(value, index) if value.shape else value for value in maker.inputs)
