@@ -160,6 +160,85 @@ def test_rule_on_a_tied_weight_sees_the_sum_of_its_gradients():
     assert_same_gradient(cut, loss_fn, params)
 
 
+def scaled_by_closure(kind, factor, x):
+    """The identity or a multiple, with a rule that closes over `factor()`."""
+    if kind == "jvp":
+        fn = jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda xs, ts: (*xs, ts[0] * factor()))
+    elif kind == "forward":
+        fn = jax.custom_vjp(lambda x: x * factor())
+        fn.defvjp(lambda x: (x * factor(), factor() + 1), lambda more, g: (g * more,))
+    else:
+        fn = jax.custom_vjp(lambda x: x)
+        fn.defvjp(lambda x: (x, None), lambda _, g: (g * factor(),))
+    return fn(x)
+
+
+@pytest.mark.parametrize("kind", ["vjp", "jvp", "forward"])
+def test_rule_may_close_over_a_traced_value(kind):
+    def layer(w, x, number):
+        size = lax.stop_gradient(jnp.abs(x).mean())
+        return x + scaled_by_closure(kind, lambda: size, jnp.tanh(x @ w))
+
+    cut = cut_of(residual(layer), residual_params())
+    # JAX 0.12 refuses to trace a forward rule whose closure has ended.
+    assert depths(cut) == ([] if kind == "forward" and jax.__version_info__ >= (0, 12) else [8])
+    assert_same_gradient(cut, residual(layer), residual_params())
+
+
+def test_closure_that_cannot_be_cut_is_named():
+    def loss_fn(params, batch, key):
+        factor = batch["x"].mean()
+        inner = jax.checkpoint(lambda w, x: scaled_by_closure("vjp", lambda: factor, x @ w))
+        return residual(lambda w, x, _: inner(w, x))(params, batch, key)
+
+    assert_same_gradient(cut_of(loss_fn, residual_params()), loss_fn, residual_params())
+    shapes = {"in": shaped(5, 512), "layers": [shaped(512, 512)] * 8}
+    with pytest.warns(jzero.JzeroWarning, match="test_cutting.py.*not in a closure"):
+        lowered(loss_fn, shapes, {"x": shaped(8, 5)})
+
+
+@pytest.mark.filterwarnings("ignore:jzero.cut has no effect inside the custom_vjp_call")
+@pytest.mark.parametrize("is_made_later", [False, True])
+def test_rule_that_closes_over_the_batch_obeys_the_law(is_made_later):
+    def loss_fn(p, batch, key):
+        factor = batch["y"][:, None]
+        x = jzero.cut(scaled_by_closure("vjp", lambda: factor, batch["x"] @ p["a"]))
+        factor = lax.stop_gradient(x) if is_made_later else factor
+        return jnp.mean((x @ p["b"]) ** 2)
+
+    params, batch = normal(0, {"a": (5, 4), "b": (4,)}), regression_batches(steps=1)[0]
+    engine = make_engine(loss_fn, SGD, devices=2, micro=4)
+    found = engine.params(engine.step(engine.init(params), batch)[0])
+    grads = jax.jit(jax.grad(loss_fn))(params, batch, None)
+    assert_close(found, jax.tree.map(lambda p, g: p - 0.05 * g, params, grads))
+    assert len(engine.layout.segments) == 2 - is_made_later
+
+
+def nested_scans(groups):
+    def loss_fn(params, batch, key):
+        def run(x, p):
+            if p["b"].ndim == 1:
+                return x + jnp.tanh(x @ p["w"] + p["b"]), None
+            return lax.scan(jax.checkpoint(run), x, p)[0], None
+
+        layers = jax.tree.map(lambda w: w.reshape(*groups, *w.shape[1:]), params)
+        return jnp.mean(run(batch["x"], layers)[0] ** 2), ()
+
+    return loss_fn
+
+
+@pytest.mark.parametrize(
+    ("groups", "limit", "expected"),
+    [((3, 4), 0, [12]), ((2, 3, 2), 0, [12]), ((6, 2), 70, [6]), ((1, 12), 0, [12])],
+)
+def test_nested_scans_over_a_reshaped_stack_are_one_loop(groups, limit, expected):
+    params = normal(0, {"w": (12, 5, 5), "b": (12, 5)})
+    cut = cut_of(nested_scans(groups), params, limit)
+    assert depths(cut) == expected
+    assert_same_gradient(cut, nested_scans(groups), params)
+
+
 def test_stack_that_the_function_makes_is_never_made():
     def loss_fn(params, batch, key):
         stack, x = jnp.stack(params["layers"]), batch["x"] @ params["in"]

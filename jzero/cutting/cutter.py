@@ -11,6 +11,7 @@ import jax
 
 from jzero.chain.chain import Chain, Key, Segment
 from jzero.chain.loss import Mean, Sum, Terms, as_terms
+from jzero.cutting.closures import without_closures
 from jzero.cutting.jaxprs import Body
 from jzero.cutting.loops import roll
 from jzero.cutting.obstacles import Obstacle, find_obstacles, whole_stretch
@@ -60,7 +61,13 @@ class Cutter:
         kinds: Sequence[Hashable],
         bundled: Container[int] = (),
     ) -> None:
-        self._body, terms = Body.of(lambda *args: as_terms(loss_fn(*args)), *args)
+        leaves, tree = jax.tree.flatten(args)
+
+        def flat(*leaves: Any) -> Terms:
+            return as_terms(loss_fn(*jax.tree.unflatten(tree, leaves)))
+
+        body, terms = Body.of(flat, *leaves)
+        self._body = without_closures(body, flat, leaves, trained)
         self._terms: Any = jax.tree.structure(terms)
         self._paths, self._trained, self._kinds = leaf_paths(args[0]), trained, kinds
         self._bundled = bundled

@@ -17,12 +17,15 @@ _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 _NOT_ARITHMETIC = {("jit", "name"), ("remat2", "policy")}
 _LARGEST_COMPARED = 2**22  # larger constants are equal only if they are one object
 
+Floats = dict[int, Any]  # of a list of arrays, by their places
+
 
 class Body:
     """A jaxpr with its constants."""
 
     def __init__(self, closed: Any) -> None:
         self._closed, self._jaxpr = closed, getattr(closed, "jaxpr", closed)
+        self.equations = list(map(Equation, self._jaxpr.eqns))
 
     @classmethod
     def of(cls, fn: Callable[..., Any], *args: Any) -> tuple["Body", Any]:
@@ -42,15 +45,45 @@ class Body:
     @property
     def names(self) -> set[str]:
         """Of the primitives and marks at any depth."""
-        return set().union(*(Equation(eqn).names for eqn in self._jaxpr.eqns))
+        return set().union(*(equation.names for equation in self.equations))
+
+    def capturing(self, arrays: Sequence[Any]) -> Callable[..., list[Any]]:
+        """The function, with `arrays` in place of its traced constants."""
+        new = iter(arrays)
+        consts = [next(new) if _is_traced(x) else x for x in _consts(self._closed)]
+        return functools.partial(jax.core.eval_jaxpr, self._jaxpr, consts)
+
+    def first_unreachable_closure(self) -> "Equation | None":
+        """The first equation with a rule that closes over what no new operand could pass it."""
+        made, seen = {*self._jaxpr.constvars, *self._jaxpr.invars}, set[Any]()
+
+        def hides_closure(outer: Equation) -> bool:
+            if outer.has_own_derivative:
+                return isinstance(outer._rule, jax.errors.UnexpectedTracerError)
+            seen.update(new := set(core.jaxprs_in_params(outer.params)) - seen)
+            inner = (equation for jaxpr in new for equation in Body(jaxpr).equations)
+            return any(equation.captured or hides_closure(equation) for equation in inner)
+
+        for equation in self.equations:
+            is_early = any(
+                not isinstance(v, core.Literal) and v not in made for v in equation.captured
+            )
+            if is_early or hides_closure(equation):
+                return equation
+            made.update(equation._eqn.outvars)
+        return None
 
     def replay(
         self,
         inputs: Sequence[Value],
         constant: Callable[[Value, Any], Value],
         apply: Callable[["Equation", list[Value]], Sequence[Value]],
+        with_captured: bool = False,
     ) -> list[Value]:
-        """Hands each equation and its operands to `apply`, which returns its results."""
+        """Hands each equation and its operands to `apply`, which returns its results.
+
+        If `with_captured`, what its rule closes over follows the operands.
+        """
         values = dict(zip(self._jaxpr.invars, inputs, strict=True))
         for var, array in zip(self._jaxpr.constvars, _consts(self._closed), strict=True):
             values[var] = constant(_new_value(var), array)
@@ -59,8 +92,9 @@ class Body:
             is_literal = isinstance(var, core.Literal)
             return constant(_new_value(var), var.val) if is_literal else values[var]
 
-        for eqn in self._jaxpr.eqns:
-            results = apply(Equation(eqn), list(map(read, eqn.invars)))
+        for eqn, equation in zip(self._jaxpr.eqns, self.equations, strict=True):
+            operands = [*eqn.invars, *(equation.captured if with_captured else ())]
+            results = apply(equation, list(map(read, operands)))
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, self._jaxpr.outvars))
 
@@ -76,11 +110,40 @@ class Equation:
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         eqn = self._eqn
-        scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
-        with origin, eqn.ctx.manager:
+        with self.origin(), eqn.ctx.manager:
             result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
         return result if eqn.primitive.multiple_results else [result]
+
+    def origin(self) -> Any:
+        """A context in which what is traced counts as written at this place."""
+        source = self._eqn.source_info
+        scope = source_info_util.current_name_stack() + source.name_stack
+        return source_info_util.user_context(source.traceback, name_stack=scope)
+
+    @property
+    def differentiable(self) -> list[int]:
+        """The places of the operands to which a custom rule gives a gradient."""
+        return [i for i in floats(_shapes(self._eqn.invars)) if i >= self.params["num_consts"]]
+
+    @property
+    def backward(self) -> Body | None:
+        """Of a custom rule: from the operands and its float results' gradients to theirs."""
+        return self._rule if self.has_own_derivative and isinstance(self._rule, Body) else None
+
+    @functools.cached_property
+    def _rule(self) -> Body | Exception:
+        backward = functools.partial(pull_back, self, self.differentiable)
+        args, results = _shapes(self._eqn.invars), _shapes(self._eqn.outvars)
+        try:
+            return Body.of(backward, args, floats(results))[0]
+        except Exception as error:
+            return error  # a rule may refuse operands that the model never differentiates
+
+    @property
+    def captured(self) -> list[Any]:
+        """The variables of the traced function over which its rule closes."""
+        constants = _consts(self.backward._closed) if self.backward else ()
+        return [tracer.val for tracer in filter(_is_traced, constants)]
 
     def new_outputs(self) -> tuple[Value, ...]:
         return tuple(map(_new_value, self._eqn.outvars))
@@ -107,8 +170,10 @@ class Fingerprints:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._seen: dict[tuple[int, bool], tuple[int, Any]] = {}
+        self._known: dict[int, Equation] = {}  # these may have traced their rules already
 
     def __call__(self, equation: Equation) -> int:
+        self._known[id(equation._eqn)] = equation
         return self._once(self._equation, equation._eqn, True)
 
     def _once(self, describe: Callable[[Any, bool], Hashable], item: Any, derived: bool) -> int:
@@ -155,25 +220,23 @@ class Fingerprints:
         )
 
     def _rule(self, eqn: Any) -> Hashable:
-        def shapes(variables: Sequence[Any]) -> list[Any]:
-            return [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in variables]
+        rule = (self._known.get(id(eqn)) or Equation(eqn)).backward
+        return ("object", id(eqn)) if rule is None else self._param(rule._closed, False)
 
-        def floats(arrays: Sequence[Any], first: int = 0) -> dict[int, Any]:
-            pairs = list(enumerate(arrays))[first:]
-            return {i: x for i, x in pairs if jnp.issubdtype(x.dtype, jnp.inexact)}
 
-        def backward(args: list[Any], d_results: dict[int, Any]) -> Any:
-            def forward(some: dict[int, Any]) -> dict[int, Any]:
-                return floats(Equation(eqn)(*(some.get(i, x) for i, x in enumerate(args))))
+def floats(arrays: Sequence[Any]) -> Floats:
+    return {i: x for i, x in enumerate(arrays) if jnp.issubdtype(x.dtype, jnp.inexact)}
 
-            return jax.vjp(forward, floats(args, eqn.params["num_consts"]))[1](d_results)
 
-        try:
-            traced = jax.make_jaxpr(backward)(shapes(eqn.invars), floats(shapes(eqn.outvars)))
-        except Exception:
-            # A rule may refuse operands that the model never differentiates. It then equals none.
-            return "object", id(eqn)
-        return self._param(traced, False)
+def pull_back(
+    fn: Callable[..., Any], places: Sequence[int], args: Sequence[Any], d_results: Floats
+) -> Floats:
+    """The gradients of the arguments at `places`."""
+
+    def forward(some: Floats) -> Floats:
+        return floats(jax.tree.leaves(fn(*(some.get(i, x) for i, x in enumerate(args)))))
+
+    return jax.vjp(forward, {place: args[place] for place in places})[1](d_results)[0]
 
 
 def contents(like: Value, constant: Any) -> Hashable:
@@ -186,9 +249,17 @@ def contents(like: Value, constant: Any) -> Hashable:
 
 def is_readable(like: Value, constant: Any) -> bool:
     """Whether a constant is worth, and fit for, reading on the host."""
-    if isinstance(constant, jax.core.Tracer) or not isinstance(like.dtype, np.dtype):
+    if _is_traced(constant) or not isinstance(like.dtype, np.dtype):
         return False
     return like.size <= _LARGEST_COMPARED and getattr(constant, "is_fully_addressable", True)
+
+
+def _is_traced(constant: Any) -> bool:
+    return isinstance(constant, jax.core.Tracer)
+
+
+def _shapes(variables: Sequence[Any]) -> list[Any]:
+    return [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in variables]
 
 
 def _consts(closed: Any) -> Sequence[Any]:

@@ -8,6 +8,14 @@ from jzero.cutting.steps import MATMULS, Step, Trace
 from jzero.graph import Value
 
 _ONE_TENSOR = MATMULS | {"gather"}  # nobody expects these to be cut
+_LOOPS = (
+    "A Python loop over layers can be cut, and so can a lax.scan whose xs are the weights, stored "
+    "with the layers as their one first axis. For nested scans, reshape them in the loss function."
+)
+_RULES = (
+    "Put a custom derivative around one layer at most, and pass its rule the traced values "
+    "that it needs as arguments, not in a closure."
+)
 
 
 class Obstacle(NamedTuple):
@@ -20,6 +28,10 @@ class Obstacle(NamedTuple):
     @property
     def size(self) -> int:
         return sum(size for _, size in self.reads)
+
+    @property
+    def advice(self) -> str:
+        return _RULES if self.name.startswith("custom_") else _LOOPS
 
 
 def find_obstacles(trace: Trace, reads: Mapping[Step, Set[Value]]) -> Iterator[Obstacle]:

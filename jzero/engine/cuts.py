@@ -150,8 +150,7 @@ class Cuts:
         return (
             f"The {obstacle.name} at {obstacle.place} cannot be cut, and reads {obstacle.size:,} "
             f"of the {self._total:,} parameters. The result is right, but each device holds them "
-            f"whole, {self._bytes(obstacle.reads)} with their gradients. A Python loop over "
-            "layers can be cut, and so can a lax.scan that takes the stacked weights as its xs."
+            f"whole, {self._bytes(obstacle.reads)} with their gradients. {obstacle.advice}"
         )
 
     def _bytes(self, reads: Iterable[tuple[int, int]]) -> str:
