@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -43,6 +43,31 @@ class Op:
     has_effects: bool = False
 
 
+AnyOp = TypeVar("AnyOp", bound=Op)
+
+
+def needed(
+    ops: Sequence[AnyOp],
+    wanted: Iterable[Value],
+    given: Container[Value] = (),
+    effects: bool = True,
+) -> list[AnyOp]:
+    """Those that lead from `given` to `wanted`, and to any `effects`."""
+    live, kept = {value for value in wanted if value not in given}, []
+    for op in reversed(ops):
+        if not live.isdisjoint(op.outputs) or (effects and op.has_effects):
+            live.update(value for value in op.inputs if value not in given)
+            kept.append(op)
+    return kept[::-1]
+
+
+def run_all(ops: Iterable[Op], known: dict[Value, Any]) -> dict[Value, Any]:
+    """Adds their results to `known`."""
+    for op in ops:
+        known.update(zip(op.outputs, op.run(*(known[v] for v in op.inputs)), strict=True))
+    return known
+
+
 class Graph:
     """`fn` traced on the shapes of `args`, with inner calls inlined and dead code dropped."""
 
@@ -55,21 +80,14 @@ class Graph:
         self.ops: list[Op] = []
         self.inputs = [_value_like(var) for var in self._jaxpr.jaxpr.invars]
         self.outputs = self._inline(self._jaxpr, self.inputs)
-        self.ops = self.needed_for(self.outputs, effects=True)
+        self.ops = needed(self.ops, self.outputs)
 
     def __call__(self, *args: Any) -> list[Any]:
         """The flat outputs of the function as it was traced."""
         return core.jaxpr_as_fun(self._jaxpr)(*jax.tree.leaves(args))
 
-    def needed_for(
-        self, wanted: Iterable[Value], given: Container[Value] = (), effects: bool = False
-    ) -> list[Op]:
-        live, ops = {value for value in wanted if value not in given}, []
-        for op in reversed(self.ops):
-            if live.intersection(op.outputs) or (effects and op.has_effects):
-                live.update(value for value in op.inputs if value not in given)
-                ops.append(op)
-        return ops[::-1]
+    def needed_for(self, wanted: Iterable[Value], given: Container[Value] = ()) -> list[Op]:
+        return needed(self.ops, wanted, given, effects=False)
 
     def downstream_of(self, sources: Iterable[Value]) -> set[Value]:
         """The values that cannot be computed again without `sources`."""
@@ -81,9 +99,7 @@ class Graph:
 
     def compute(self, wanted: Sequence[Value], given: Mapping[Value, Any]) -> list[Any]:
         """Runs just the operations that lead from `given` to `wanted`."""
-        known = {**self.constants, **given}
-        for op in self.needed_for(wanted, given):
-            known.update(zip(op.outputs, op.run(*(known[v] for v in op.inputs)), strict=True))
+        known = run_all(self.needed_for(wanted, given), {**self.constants, **given})
         return [known[value] for value in wanted]
 
     def multiply_adds(self) -> int:

@@ -17,7 +17,7 @@ from jzero.cutting import steps as step_lists
 from jzero.cutting.jaxprs import Body, Equation, contents
 from jzero.cutting.marks import CUT
 from jzero.cutting.steps import Part, Recomputation, Step, Trace, row_step, stack_step
-from jzero.graph import Value
+from jzero.graph import Value, needed
 
 _MOST_LAYERS = 1024
 _PLAIN_CALLS = {"jit", "closed_call"}
@@ -58,7 +58,7 @@ class _Opener:
         self._constants: dict[Hashable, Value] = {}
         self._recomputation: Recomputation | None = None
         trace.outputs = self._inline(body, inputs)
-        trace.steps = step_lists.needed(trace.steps, trace.outputs)
+        trace.steps = needed(trace.steps, trace.outputs)
         self._restore_tables(weights)
 
     def _restore_tables(self, weights: Sequence[Value]) -> None:
@@ -130,9 +130,11 @@ class _Opener:
             and inputs[0] in self._kept_rows
         ):
             return [self._row(*self._kept_rows[inputs[0]])]
-        step = Step(name, tuple(inputs), equation.new_outputs(), equation)
-        self._note_rows(step, params)
-        self._note_stacking(step, params)
+        step = Step(
+            name, tuple(inputs), equation.new_outputs(), equation, params, equation.has_effects
+        )
+        self._note_rows(step)
+        self._note_stacking(step)
         if name == "reshape" and params["dimensions"] is None and self._is_layers(inputs[0]):
             self._note_grouping(inputs[0], step.outputs[0])
         if name == "slice" and set(params["strides"] or ()) <= {1}:
@@ -176,15 +178,16 @@ class _Opener:
         if step.name in _BY_ELEMENT:
             operands = (value for value in step.inputs if value.shape)
             return all(value in self._stacks and value.shape == result.shape for value in operands)
-        if step.name == "reshape" and step.equation.params["dimensions"] is None:
+        if step.name == "reshape" and step.params["dimensions"] is None:
             return first in self._stacks and first.shape[0] == result.shape[0]
-        is_transpose = step.name == "transpose" and step.equation.params["permutation"][0] == 0
+        is_transpose = step.name == "transpose" and step.params["permutation"][0] == 0
         return is_transpose and first in self._stacks
 
-    def _note_rows(self, step: Step, params: Any) -> None:
+    def _note_rows(self, step: Step) -> None:
         if not step.inputs or (stack := step.inputs[0]) not in self._stacks:
             return
         rows: Any = []
+        params = step.params
         if step.name == "slice":
             rows = params["start_indices"][:1]
         elif step.name == "split" and params["axis"] == 0:
@@ -195,9 +198,9 @@ class _Opener:
             if value.shape == (1, *stack.shape[1:]):
                 self._kept_rows[value] = stack, int(row)
 
-    def _note_stacking(self, step: Step, params: Any) -> None:
+    def _note_stacking(self, step: Step) -> None:
         """The rows of `jnp.stack(weights)` are those weights, so the stack is never made."""
-        inputs, rows = step.inputs, None
+        inputs, params, rows = step.inputs, step.params, None
         if not inputs or not self._from_weights.issuperset(inputs):
             return
         if step.name == "stack" and params["axis"] == 0:
@@ -261,9 +264,9 @@ class _Opener:
         if name == "reshape":
             run = functools.partial(_reshape, row.shape)
         elif name == "transpose" and maker.equation:
-            axes = [axis - 1 for axis in maker.equation.params["permutation"][1:]]
+            axes = [axis - 1 for axis in maker.params["permutation"][1:]]
             name, run = f"transpose {axes}", functools.partial(_transpose, axes)
-        return self._add(Step(name, inputs, (row,), run))[0]
+        return self._add(Step(name, inputs, (row,), run, maker.params))[0]
 
 
 def _window(sizes: tuple[int, ...], array: Any, *corner: Any) -> list[jax.Array]:

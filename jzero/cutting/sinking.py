@@ -42,7 +42,9 @@ def sink(trace: Trace) -> dict[Step, frozenset[Value]]:
                 inputs, outputs = (
                     tuple(copies.get(v, v) for v in own) for own in (step.inputs, step.outputs)
                 )
-                steps.append(Step(step.name, inputs, outputs, step.run, how))
+                steps.append(
+                    dataclasses.replace(step, inputs=inputs, outputs=outputs, recomputation=how)
+                )
         return tuple(copies.get(value, value) for value in values)
 
     for step in trace.steps:

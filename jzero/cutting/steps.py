@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jzero.cutting.jaxprs import Equation
-from jzero.graph import Value
+from jzero.graph import Op, Value, run_all
 
 MATMULS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 _SOLVERS = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
@@ -34,22 +34,14 @@ class Recomputation:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class Step(Op):
     """If `run` is not an `Equation`, then its name and its types say what it computes."""
 
-    name: str
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    run: Callable[..., Sequence[Any]]
     recomputation: Recomputation | None = None
 
     @property
     def equation(self) -> Equation | None:
         return self.run if isinstance(self.run, Equation) else None
-
-    @property
-    def has_effects(self) -> bool:
-        return isinstance(self.run, Equation) and self.run.has_effects
 
     @property
     def names(self) -> set[str]:
@@ -90,15 +82,6 @@ def is_key(value: Any) -> bool:
 def passes_gradient(step: Step, output: Value) -> bool:
     is_float = output.dtype is not None and jnp.issubdtype(output.dtype, jnp.inexact)
     return is_float and step.name != "stop_gradient"
-
-
-def needed(steps: Sequence[Step], wanted: Iterable[Value]) -> list[Step]:
-    live, kept = set(wanted), []
-    for step in reversed(steps):
-        if step.has_effects or not live.isdisjoint(step.outputs):
-            live.update(step.inputs)
-            kept.append(step)
-    return kept[::-1]
 
 
 def reached_by_gradient(steps: Sequence[Step], losses: Iterable[Value]) -> set[Value]:
@@ -159,24 +142,18 @@ def execute(steps: Sequence[Step], known: dict[Value, Any], wanted: Sequence[Val
         own = list(group)
         end += len(own)
         if recomputation is None:
-            _run(own, known)
+            run_all(own, known)
         else:
             kept = [value for step in own for value in step.outputs if lives[value][1] >= end]
             known.update(zip(kept, _recomputed(own, known, kept, recomputation), strict=True))
     return [known[value] for value in wanted]
 
 
-def _run(steps: Sequence[Step], known: dict[Value, Any]) -> dict[Value, Any]:
-    for step in steps:
-        known.update(zip(step.outputs, step.run(*(known[v] for v in step.inputs)), strict=True))
-    return known
-
-
 def _recomputed(
     steps: Sequence[Step], known: dict[Value, Any], kept: Sequence[Value], how: Recomputation
 ) -> list[Any]:
     def run() -> list[Any]:
-        results = _run(steps, dict(known))
+        results = run_all(steps, dict(known))
         return [results[value] for value in kept]
 
     return jax.checkpoint(run, policy=how.policy, prevent_cse=how.prevent_cse)()
