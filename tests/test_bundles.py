@@ -11,6 +11,7 @@ import pytest
 from reference import (
     assert_close,
     assert_law,
+    compiled_bytes,
     make_engine,
     normal,
     offloaded,
@@ -111,6 +112,20 @@ def test_model_may_read_a_bundle_in_any_order(settings):
     model = functools.partial(loss_fn, order=[10, 0, 9, 1, 8, 2, 7, 3, 6, 4, 5, 0])
     engine, _ = assert_law(model, PARAMS, optax.sgd(0.05), BATCHES, devices=4, micro=1, **settings)
     assert sum(sizes(engine)) == 24 and "layers of" in repr(engine.layout)
+
+
+@pytest.mark.thorough
+def test_layers_that_form_no_loop_do_not_all_copy_their_rows_at_once():
+    def unlike(params, batch, key):
+        x = batch["x"]
+        for power, w in enumerate(params, 1):
+            x = jnp.tanh(x @ w) ** power
+        return x.sum()
+
+    engine = make_engine(unlike, optax.adamw(1e-3), stage=1, micro=1)
+    state = engine.init([jax.ShapeDtypeStruct((256, 256), "float32")] * 24)
+    used = compiled_bytes(engine.lower(state, {"x": np.zeros((16, 256), "f")}))
+    assert sizes(engine) == [24] and used < 1.1 * (8 + 8 / 8) * 24 * 256**2
 
 
 def test_checkpoint_has_the_leaves_whether_bundled_or_not(tmp_path):

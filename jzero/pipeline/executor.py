@@ -156,7 +156,9 @@ class Executor:
             if self._table.stages > 1:
                 # Not a loop of 0 or 1 rounds: XLA would hoist the arithmetic out to every stage.
                 return lax.cond(count > 0, lambda: one_layer(0, loop), lambda: loop)
-            is_one_of_many = len(self._links) > _FEW_SEGMENTS and link.gathers
+            is_one_of_many = len(self._links) > _FEW_SEGMENTS and (
+                link.gathers or link.takes_rows(shards)
+            )
             reduces_beside_a_loop = reverse and loop.turn is not None and link.trained
             if reduces_beside_a_loop or (is_one_of_many and order.ignores_barriers()):
                 return order.in_one_go(functools.partial(one_layer, 0), loop)

@@ -79,11 +79,18 @@ class ShardedLink:
     def key(self, key: Key, layer: Layer) -> Key:
         return self._link.key_for(key, layer.number if self.layers else None)
 
+    def _is_copied(self, leaf: int, shard: Shard) -> bool:
+        return (
+            bool(self._tensors[leaf].parameter.over) or is_away(shard) or isinstance(shard, Apart)
+        )
+
+    def takes_rows(self, shards: Shards) -> bool:
+        """Whether it copies weights out of a stack, which XLA would do for all segments at once."""
+        return any(isinstance(shards[leaf], Apart) for leaf in self._link.leaves)
+
     def after(self, earlier: PyTree, shards: Shards) -> tuple[PyTree, Shards]:
         """Ties this segment's gathers to `earlier`. Outside a loop, XLA hoists and merges them."""
-        split = [
-            i for i in self._link.leaves if self._tensors[i].parameter.over or is_away(shards[i])
-        ]
+        split = [i for i in self._link.leaves if self._is_copied(i, shards[i])]
         if not split:
             return earlier, shards
         earlier, tied = lax.optimization_barrier((earlier, {i: shards[i] for i in split}))
