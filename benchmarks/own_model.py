@@ -3,6 +3,7 @@
 python benchmarks/own_model.py memory    # reported by the compiler, for 8 devices
 python benchmarks/own_model.py speed     # measured on 2 devices
 python benchmarks/own_model.py cutting   # measured
+python benchmarks/own_model.py depth     # measured in CPU seconds, for 8 devices
 """
 
 import argparse
@@ -24,7 +25,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import own_models
 
 OPTIMIZER = optax.adamw(1e-3)
-SPEED_TARGET, SECONDS_TARGET = 0.95, 10
+SPEED_TARGET, SECONDS_TARGET, GROWTH_TARGET = 0.95, 10, 1.5
 
 
 def compiled_bytes(lowered):
@@ -120,8 +121,24 @@ def cutting(args):
         raise SystemExit(f"That is over {SECONDS_TARGET} s.")
 
 
+def depth(args):
+    batch, compiling = {"input_ids": np.zeros((8, 8), "i")}, []
+    for layers in 8, 32, args.layers or 128:
+        jax.clear_caches()
+        start = time.process_time()
+        lowered = with_jzero(own_models.gpt2_loss, own_models.gpt2_shapes(layers), batch)
+        traced = time.process_time()
+        lowered.compile()
+        compiling.append(time.process_time() - traced)
+        print(
+            f"{layers} layers: {traced - start:.1f} CPU-s to trace, {compiling[-1]:.1f} to compile"
+        )
+    if compiling[-1] > GROWTH_TARGET * compiling[0]:
+        raise SystemExit(f"The deepest takes over {GROWTH_TARGET} times as long to compile.")
+
+
 def main():
-    parts = {part.__name__: part for part in (memory, speed, cutting)}
+    parts = {part.__name__: part for part in (memory, speed, cutting, depth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--layers", type=int)
