@@ -30,6 +30,7 @@ from jzero.engine.state import (
     bundled,
     by_leaf,
     is_key,
+    loaded,
     sharding_of,
     store,
     tilings_of,
@@ -150,9 +151,9 @@ class Program:
             results = staging.each_result(Graph(fn, self.shapes), self._loader(state))
             new = self.keeper.store(map(np.asarray, results))
         else:
-            new = self._stored(lambda s: fn(self.layout.tree.unflatten(self._master_leaves(s))))(
-                state
-            )
+            # Taken inside the program, each row would compile on its own.
+            arrays = list(map(loaded, best_copies(by_leaf(state, self.layout, bundles.Row))))
+            new = self._stored(lambda x: fn(self.layout.tree.unflatten(self._true(x))))(arrays)
         return dataclasses.replace(state, **self._bundled(*new))
 
     def start(self, weights: tuple[Any, ...], master: tuple[Any, ...]) -> State:
@@ -188,9 +189,8 @@ class Program:
 
         return jax.jit(stored, out_shardings=(self.shardings.weights, self.shardings.master))
 
-    def _master_leaves(self, state: State) -> list[jax.Array]:
-        """In fp32, also where a frozen weight is stored in 16 bits."""
-        arrays = best_copies(by_leaf(state, self.layout, operator.getitem))
+    def _true(self, arrays: list[jax.Array]) -> list[jax.Array]:
+        """Of `best_copies`. In fp32, also where a frozen weight is stored in 16 bits."""
         leaves = true_shapes(arrays, best_copies(self.tilings))
         pairs = zip(leaves, jax.tree.leaves(self.shapes), strict=True)
         return [leaf.astype(like.dtype) for leaf, like in pairs]
@@ -204,7 +204,10 @@ class Program:
     def _fresh_state(self, stored: State | None) -> State:
         """Without the parameters. For None, also without the optimizer's state."""
         key = jax.random.fold_in(jax.random.key(self._config.seed), _TRAINING_STREAM)
-        moments = () if stored is None else self.optimizer.init(self._master_leaves(stored))
+        moments: tuple[jax.Array, ...] = ()
+        if stored is not None:
+            master = best_copies(by_leaf(stored, self.layout, operator.getitem))
+            moments = self.optimizer.init(self._true(master))
         padded = tuple(t.pad(x) for x, (t, _) in zip(moments, self.layout.moments, strict=False))
         state = State(jnp.int32(0), jax.random.key_data(key), (), (), padded, self.scaler.init())
         return bundled(state, self.layout, jnp.stack)

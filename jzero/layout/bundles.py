@@ -91,6 +91,11 @@ def stack_arrays(arrays: Sequence[Any]) -> jax.Array:
     return stack
 
 
+@jax.jit
+def _row(stack: jax.Array, index: int) -> jax.Array:
+    return stack[index]
+
+
 @dataclasses.dataclass(frozen=True)
 class Row:
     """A leaf of a bundle, which takes memory of its own only once it is loaded."""
@@ -103,4 +108,4 @@ class Row:
         return self.stack.dtype
 
     def load(self) -> jax.Array:
-        return jax.lax.dynamic_index_in_dim(self.stack, self.index, keepdims=False)
+        return _row(self.stack, self.index)
