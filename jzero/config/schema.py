@@ -27,6 +27,9 @@ class Config(Section):
     recompute: Literal["none", "matmuls", "full"] = setting(
         "none", "What the backward pass computes again: nothing, all but matmul outputs, or all."
     )
+    overlap: bool | None = setting(
+        None, "Move the next and the last layer's data while this one computes. Default: on GPUs."
+    )
     setup: tuple[Code, ...] = setting(
         (), "Calls that `jzero train` makes first, such as the bindings of your gin configurables."
     )

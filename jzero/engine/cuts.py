@@ -35,8 +35,8 @@ class _RegroupedPasses(Passes):
         super().__init__(*args)
         self._regrouping = regrouping
 
-    def backward(self, config: Config, scale: jax.Array) -> tuple[Terms, Gradients]:
-        terms, grads = super().backward(config, scale)
+    def backward(self, scale: jax.Array) -> tuple[Terms, Gradients]:
+        terms, grads = super().backward(scale)
         return terms, self._regrouping.gradients(grads)
 
 
@@ -65,7 +65,7 @@ class Cuts:
             segments = tuple(map(_describe, links))
             self.layout = dataclasses.replace(self.layout, stages=stages, segments=segments)
         self._warn(cut, regrouping)
-        return _RegroupedPasses(regrouping, sharded, chosen, route, batches, key)
+        return _RegroupedPasses(regrouping, sharded, chosen, route, batches, key, self._config)
 
     @property
     def _limit(self) -> float:

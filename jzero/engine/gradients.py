@@ -15,7 +15,7 @@ from jzero.cutting.marks import ALL_ROWS
 from jzero.engine.compression import Route
 from jzero.errors import warn
 from jzero.graph import reads_first_argument
-from jzero.layout.mesh import DATA, PIPE
+from jzero.layout.mesh import DATA, PIPE, is_on_cpu
 from jzero.offload.plan import MEMORIES
 from jzero.paths import PyTree
 from jzero.pipeline.exchange import Exchange
@@ -40,7 +40,9 @@ class Passes:
         route: Route,
         batches: PyTree,
         key: Key,
+        config: Config,
     ) -> None:
+        self._config = config
         self._links, self._partition, self._batches = links, partition, batches
         self._count = len(jax.tree.leaves(batches)[0])
         self._exchange, self._sums = Exchange(route.tensors, partition), route.sums
@@ -54,7 +56,7 @@ class Passes:
         terms, _ = Executor(*self._arguments("forward")).run()
         return self._over_devices(terms)
 
-    def backward(self, config: Config, scale: jax.Array) -> tuple[Terms, Gradients]:
+    def backward(self, scale: jax.Array) -> tuple[Terms, Gradients]:
         """The loss, and `scale` times its gradient, tiled like the optimizer state."""
         reduction = DenseReduction(self._exchange.tensors, self._exchange.home, self._sums)
         # Starting from scale / count, rather than dividing at the end, keeps fp16 sums in range.
@@ -62,10 +64,10 @@ class Passes:
         d_totals = scale * weights_of(counts)
         d_terms = [d_totals, -d_totals * totals * weights_of(counts)]
         executor = GradientExecutor(
-            *self._arguments(config.pipeline.schedule),
+            *self._arguments(self._config.pipeline.schedule),
             reduction=reduction,
             d_terms=d_terms,
-            saves_to=MEMORIES[config.offload.activations],
+            saves_to=MEMORIES[self._config.offload.activations],
         )
         terms, sums = executor.run()
         return self._over_devices(terms), self._exchange.hand_back(reduction.finish(sums))
@@ -98,7 +100,8 @@ class Passes:
     def _arguments(self, schedule: str) -> tuple[Any, ...]:
         partition = self._partition
         table = make_table(schedule, partition.stages, partition.chunks, self._count)
-        return self._links, partition, table, self._shards, self._batches, self._keys
+        overlaps = not is_on_cpu() if self._config.overlap is None else self._config.overlap
+        return self._links, partition, table, self._shards, self._batches, self._keys, overlaps
 
     def _ahead(self) -> tuple[Any, jax.Array]:
         """Each term's total and count over the global batch, before the backward pass needs them.

@@ -251,7 +251,7 @@ class Program:
             self._cut(partition(self._partition.links, self._config.pipeline, costs))
         batches = jax.tree.map(lambda x: x.reshape(len(x) // micro, micro, *x.shape[1:]), batch)
         if self._cuts is None:
-            passes = Passes(self._links, self._partition, route, batches, key)
+            passes = Passes(self._links, self._partition, route, batches, key, self._config)
         else:
             passes = self._cuts.passes(route, batches, key)
             self.layout = self._cuts.layout
@@ -269,7 +269,7 @@ class Program:
     ) -> tuple[State, Any, Health]:
         route = self.compression.route(state, phase)
         passes = self._passes(route, batch, micro, _step_key(state))
-        terms, grads = passes.backward(self._config, state.scaling.scale)
+        terms, grads = passes.backward(state.scaling.scale)
         metrics = _loss_metrics(terms)
         state, grads, norm = route.finish(state, grads, metrics["loss"])
         new, report = self.optimizer.update(state, grads, metrics, norm)

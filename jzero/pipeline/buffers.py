@@ -84,6 +84,7 @@ class Stash(Shared):
         ]
         super().__init__(stacked, users)
         self._depths, self._memory = depths, memory
+        self.is_away = memory is not Memory.DEVICE
 
     def _tiling(self, like: Any) -> Tiling:
         memory = self._memory if math.prod(like.shape[1:]) > 1 else Memory.DEVICE

@@ -11,7 +11,7 @@ devices go round together. The permutes over `pipe` must stand outside.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,10 @@ from jzero.layout.mesh import PIPE
 from jzero.layout.tiling import Memory
 from jzero.paths import PyTree
 from jzero.pipeline.buffers import Buffers, Carries, Stash
+from jzero.pipeline.layer_loop import FEWEST_OVERLAPPED, LayerWork, Move
 from jzero.pipeline.partition import Partition
 from jzero.pipeline.schedules import Pass, Table
+from jzero.pipeline.visits import Job, Loop, Visit
 from jzero.zero import order
 from jzero.zero.reduction import DenseReduction, Gradients
 from jzero.zero.segments import Layer, ShardedLink, Shards, carry_shapes
@@ -35,27 +37,8 @@ STAGE_SCOPE = "stage"  # names, in the program, the work that differs between st
 _FEW_SEGMENTS = 8  # so many may as well be gathered at once, which compiles faster
 
 
-class _Job(NamedTuple):
-    """One pass of one micro-batch over one chunk."""
-
-    chunk: Any  # -1 when the stage is idle
-    slot: Any
-    batch: PyTree
-    key: Key
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Loop:
-    carries: Buffers
-    d_carries: Buffers
-    saved: Buffers  # from a forward pass, for the backward pass
-    handed: Buffers  # from a backward pass, for the weight pass
-    sums: Gradients
-    terms: Terms
-    turn: order.Turn = None  # of the latest reduction
-
-
+_Rows = dict[Pass, jax.Array]
+_Computed = tuple[Loop, list[Arrays]]
 _with = dataclasses.replace
 
 
@@ -70,7 +53,9 @@ class Executor:
         shards: Shards,
         batches: PyTree,
         keys: Key,
+        overlaps: bool,
     ) -> None:
+        self._overlaps = overlaps
         self._links, self._shares, self._table = links, partition.shares, table
         self._shards, self._items = shards, (batches, keys)
         self._item = jax.eval_shape(lambda items: jax.tree.map(lambda x: x[0], items), self._items)
@@ -89,87 +74,105 @@ class Executor:
         loop, _ = lax.scan(self._tick, self._start(), rows)
         return loop.terms, loop.sums
 
-    def _start(self) -> _Loop:
+    def _start(self) -> Loop:
         terms = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), self._terms)
-        return _Loop(self._carries.zeros(self._crossing), {}, {}, {}, {}, terms)
+        return Loop(self._carries.zeros(self._crossing), {}, {}, {}, {}, terms)
 
-    def _tick(self, loop: _Loop, rows: dict[Pass, jax.Array]) -> tuple[_Loop, None]:
-        stages = self._table.stages
+    def _tick(self, loop: Loop, rows: _Rows) -> tuple[Loop, None]:
         own = {kind: row[lax.axis_index(PIPE)] for kind, row in rows.items()}
+        if self._table.stages == 1:
+            return self._work(own, loop), None
+        if not self._overlaps or order.needs_turns():
+            # As one operation, so that no permute makes the stages meet halfway through a tick.
+            loop = self._if_busy(own, loop)
+            carries, d_carries = self._sent(loop.carries, 1), self._sent(loop.d_carries, -1)
+            return _with(loop, carries=carries, d_carries=d_carries), None
+        # The last tick's gradients travel during the forward pass, and its carries during the rest.
+        d_carries = self._sent(loop.d_carries, -1)
+        loop = self._if_busy({Pass.FORWARD: own.pop(Pass.FORWARD)}, _with(loop, d_carries={}))
+        carries = self._sent(loop.carries, 1)
+        loop = self._if_busy(own, _with(loop, carries={}, d_carries=d_carries)) if own else loop
+        # Without the barrier, XLA moves the permute to the start of the next tick.
+        return lax.optimization_barrier(_with(loop, carries=carries)), None
 
-        def work(_: Any, start: _Loop) -> _Loop:
-            loop = _with(
-                start,
-                carries=self._carries.zeros() | start.carries,
-                d_carries=self._d_carries.zeros() | start.d_carries,
-            )
-            loop = self._work(loop, own)
-            return _with(
-                loop,
-                carries={name: loop.carries[name] for name in start.carries},
-                d_carries={name: loop.d_carries[name] for name in start.d_carries},
-            )
-
-        if stages == 1:
-            return work(0, loop), None
-        # As one operation, so that no permute makes the stages meet halfway through a tick.
-        is_busy = jnp.concatenate([row[:, 0] for row in own.values()]).max() >= 0
-        with jax.named_scope(STAGE_SCOPE):
-            loop = lax.fori_loop(0, is_busy.astype(jnp.int32), work, loop)
+    def _sent(self, buffers: Buffers, direction: int) -> Buffers:
+        stages = self._table.stages
         # Only an interleaved model goes on from the last stage to the first.
         senders = range(stages if self._table.chunks > stages else stages - 1)
-        down = [(stage, (stage + 1) % stages) for stage in senders]
+        pairs = [(stage, (stage + 1) % stages)[::direction] for stage in senders]
         with jax.named_scope("permute"):
-            carries = lax.ppermute(loop.carries, PIPE, down)
-            d_carries = lax.ppermute(loop.d_carries, PIPE, [(b, a) for a, b in down])
-        return _with(loop, carries=carries, d_carries=d_carries), None
+            return lax.ppermute(buffers, PIPE, pairs)
 
-    def _work(self, loop: _Loop, rows: dict[Pass, jax.Array]) -> _Loop:
-        return self._each_layer(self._forward, self._job(rows[Pass.FORWARD][0]), loop)
+    def _if_busy(self, rows: _Rows, loop: Loop) -> Loop:
+        is_busy = jnp.concatenate([row[:, 0] for row in rows.values()]).max() >= 0
+        with jax.named_scope(STAGE_SCOPE):
+            return lax.fori_loop(0, is_busy.astype(jnp.int32), lambda _, x: self._work(rows, x), loop)
 
-    def _job(self, row: jax.Array) -> _Job:
+    def _work(self, rows: _Rows, start: Loop) -> Loop:
+        """This stage's passes. The buffers that are not sent last only as long."""
+        loop = _with(
+            start,
+            carries=self._carries.zeros() | start.carries,
+            d_carries=self._d_carries.zeros() | start.d_carries,
+        )
+        for kind in sorted(rows):
+            loop = self._passes(kind, rows[kind], loop)
+        return _with(
+            loop,
+            carries={name: loop.carries[name] for name in start.carries},
+            d_carries={name: loop.d_carries[name] for name in start.d_carries},
+        )
+
+    def _passes(self, kind: Pass, rows: jax.Array, loop: Loop) -> Loop:
+        return self._each_layer(self._forward, self._job(rows[0]), loop)
+
+    def _job(self, row: jax.Array) -> Job:
         chunk, micro, slot = row
         item = jax.tree.map(
             lambda x: lax.dynamic_index_in_dim(x, micro, keepdims=False), self._items
         )
         # A constant slot lets XLA pass activations on directly where there is one stage.
-        return _Job(chunk, slot if self._table.slots > 1 else 0, *item)
+        return Job(chunk, slot if self._table.slots > 1 else 0, *item)
 
     def _each_layer(
-        self, body: Callable[..., _Loop], job: _Job, loop: _Loop, reverse: bool = False
-    ) -> _Loop:
-        """Calls `body(link, job, shards, layer, loop)` for each layer of the job's chunk."""
+        self, work_of: Callable[[Visit], LayerWork], job: Job, loop: Loop, reverse: bool = False
+    ) -> Loop:
+        """Does the work for each layer of the job's chunk."""
 
-        def run(link: ShardedLink, loop: _Loop) -> _Loop:
-            share, shards = self._shares[link.position], self._shards
+        def run(link: ShardedLink, loop: Loop) -> Loop:
+            share = self._shares[link.position]
             tables = (share.counts, share.first_layers, share.first_rows)
             count, first, row = (
                 t[0] if len(t) == 1 else jnp.array([*t, 0])[job.chunk] for t in tables
             )
 
-            def one_layer(step: Any, loop: _Loop) -> _Loop:
+            def layer(step: Any) -> Layer:
                 index = count - 1 - step if reverse else step
-                return body(link, job, shards, Layer(index, first + index, row + index), loop)
+                return Layer(index, first + index, row + index)
 
+            work = work_of(Visit(link, job, self._shards, layer))
+            if self._overlaps and work.travels and max(share.counts) >= FEWEST_OVERLAPPED:
+                if self._table.stages > 1:
+                    return lax.cond(count > 0, lambda: work.overlapped(count, loop), lambda: loop)
+                whole = functools.partial(work.overlapped, count)
+                return order.in_one_go(whole, loop) if order.needs_turns() else whole(loop)
             if link.layers:
-                return lax.fori_loop(0, count, one_layer, loop)
+                return lax.fori_loop(0, count, work.once, loop)
             if self._table.stages > 1:
                 # Not a loop of 0 or 1 rounds: XLA would hoist the arithmetic out to every stage.
-                return lax.cond(count > 0, lambda: one_layer(0, loop), lambda: loop)
-            is_one_of_many = len(self._links) > _FEW_SEGMENTS and (
-                link.gathers or link.takes_rows(shards)
-            )
+                return lax.cond(count > 0, lambda: work.once(0, loop), lambda: loop)
+            is_one_of_many = len(self._links) > _FEW_SEGMENTS and link.gathers
             reduces_beside_a_loop = reverse and loop.turn is not None and link.trained
             if reduces_beside_a_loop or (is_one_of_many and order.ignores_barriers()):
-                return order.in_one_go(functools.partial(one_layer, 0), loop)
+                return order.in_one_go(functools.partial(work.once, 0), loop)
             loop, shards = self._in_order(link, loop, reverse)
-            return one_layer(0, loop)
+            return work_of(Visit(link, job, shards, layer)).once(0, loop)
 
         for link in reversed(self._links) if reverse else self._links:
             loop = run(link, loop)
         return loop
 
-    def _in_order(self, link: ShardedLink, loop: _Loop, reverse: bool) -> tuple[_Loop, Shards]:
+    def _in_order(self, link: ShardedLink, loop: Loop, reverse: bool) -> tuple[Loop, Shards]:
         """Makes the gathers of a segment that is not in a loop wait for what flows into it."""
         if reverse and not link.is_last:
             names = self._d_carries.names(link.position + 1)
@@ -179,16 +182,19 @@ class Executor:
         tied, shards = link.after({name: loop.carries[name] for name in names}, self._shards)
         return _with(loop, carries=loop.carries | tied), shards
 
-    def _forward(
-        self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
-    ) -> _Loop:
-        carry = self._carries.get(loop.carries, link.position)
+    def _forward(self, visit: Visit) -> LayerWork:
+        link = visit.link
         # Traced on the true carry, since a buffer forgets that a scalar was weakly typed.
         graph = Graph(link.apply, link.weight_shapes, self._inputs[link.position], *self._item)
-        outputs = graph(link.weights(shards, layer), carry, job.batch, link.key(job.key, layer))
-        return self._pass_on(link, graph.out_tree.unflatten(outputs), loop)
 
-    def _pass_on(self, link: ShardedLink, output: PyTree, loop: _Loop) -> _Loop:
+        def compute(step: Any, loop: Loop, weights: Arrays) -> _Computed:
+            carry = self._carries.get(loop.carries, link.position)
+            outputs = graph(weights, carry, visit.job.batch, visit.key(step))
+            return self._pass_on(link, graph.out_tree.unflatten(outputs), loop), []
+
+        return LayerWork([visit.weights()], compute)
+
+    def _pass_on(self, link: ShardedLink, output: PyTree, loop: Loop) -> Loop:
         if link.is_last:
             terms = jax.tree.map(lambda total, x: total + x.astype(total.dtype), loop.terms, output)
             return _with(loop, terms=terms)
@@ -224,7 +230,7 @@ class GradientExecutor(Executor):
         self._saved = stash([p.saved for p in inner] + [jax.tree.leaves(self._inputs[-1])])
         self._handed = stash([split.handed for split in self._splits])
 
-    def _start(self) -> _Loop:
+    def _start(self) -> Loop:
         reduces = any(tensor.gradient.over for tensor in self._reduction.tensors)
         return _with(
             super()._start(),
@@ -235,69 +241,76 @@ class GradientExecutor(Executor):
             turn=order.first_turn() if reduces and len(self._links) > 1 else None,
         )
 
-    def _work(self, loop: _Loop, rows: dict[Pass, jax.Array]) -> _Loop:
-        loop = super()._work(loop, rows)
-        loop = self._each_layer(self._backward, self._job(rows[Pass.BACKWARD][0]), loop, True)
-        if Pass.WEIGHTS not in rows:
-            return loop
+    def _passes(self, kind: Pass, rows: jax.Array, loop: Loop) -> Loop:
+        if kind == Pass.FORWARD:
+            return super()._passes(kind, rows, loop)
+        if kind == Pass.BACKWARD:
+            return self._each_layer(self._backward, self._job(rows[0]), loop, reverse=True)
 
-        def weight_pass(index: jax.Array, loop: _Loop) -> _Loop:
-            return self._each_layer(self._weights, self._job(rows[Pass.WEIGHTS][index]), loop)
+        def weight_pass(index: jax.Array, loop: Loop) -> Loop:
+            return self._each_layer(self._weights, self._job(rows[index]), loop)
 
-        return lax.fori_loop(0, jnp.sum(rows[Pass.WEIGHTS][:, 0] >= 0), weight_pass, loop)
+        return lax.fori_loop(0, jnp.sum(rows[:, 0] >= 0), weight_pass, loop)
 
-    def _forward(
-        self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
-    ) -> _Loop:
-        carry = self._carries.get(loop.carries, link.position)
-        if link.is_last:
-            saved = jax.tree.leaves(carry)
-        else:
-            args = link.weights(shards, layer), carry, job.batch, link.key(job.key, layer)
+    def _forward(self, visit: Visit) -> LayerWork:
+        link = visit.link
+
+        def compute(step: Any, loop: Loop, *weights: Arrays) -> _Computed:
+            carry = self._carries.get(loop.carries, link.position)
+            if link.is_last:
+                return loop, [jax.tree.leaves(carry)]
+            args = *weights, carry, visit.job.batch, visit.key(step)
             output, saved = self._pullbacks[link.position].forward(*args)
-            loop = self._pass_on(link, output, loop)
-        stash = self._saved.put(loop.saved, link.position, job.slot, layer.index, saved)
-        return _with(loop, saved=stash)
+            return self._pass_on(link, output, loop), [saved]
 
-    def _backward(
-        self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
-    ) -> _Loop:
+        reads = [] if link.is_last else [visit.weights()]
+        return LayerWork(reads, compute, [visit.put(self._saved, "saved")])
+
+    def _backward(self, visit: Visit) -> LayerWork:
+        link, batch = visit.link, visit.job.batch
         position, pullback = link.position, self._pullbacks[link.position]
-        weights = link.weights(shards, layer)
-        saved = self._saved.get(loop.saved, position, job.slot, layer.index)
-        if link.is_last:
-            carry = jax.tree.unflatten(jax.tree.structure(self._inputs[-1]), saved)
-            terms, saved = pullback.forward(weights, carry, job.batch, link.key(job.key, layer))
-            loop = self._pass_on(link, terms, loop)
-            unused = filter(is_float, jax.tree.leaves(terms.aux))
-            d_output = [*self._d_terms, *map(jnp.zeros_like, unused)]
-        else:
-            d_output = self._d_carries.get(loop.d_carries, position + 1)
-        if self._splits and not link.is_last:
-            d_carry, handed = self._splits[position].to_carry(weights, saved, job.batch, d_output)
-            stash = self._handed.put(loop.handed, position, job.slot, layer.index, handed)
-            loop = _with(loop, handed=stash)
-        else:
-            d_weights, d_carry = pullback.backward(weights, saved, job.batch, d_output)
-            loop = self._add(link, layer, d_weights, loop)
-        return _with(loop, d_carries=self._d_carries.put(loop.d_carries, position, d_carry))
+        is_split = self._splits and not link.is_last
 
-    def _weights(
-        self, link: ShardedLink, job: _Job, shards: Shards, layer: Layer, loop: _Loop
-    ) -> _Loop:
-        if link.is_last:
-            return loop
-        place = link.position, job.slot, layer.index
-        saved, handed = self._saved.get(loop.saved, *place), self._handed.get(loop.handed, *place)
-        split = self._splits[link.position]
-        d_weights = split.to_weights(link.weights(shards, layer), saved, job.batch, handed)
-        return self._add(link, layer, d_weights, loop)
+        def compute(step: Any, loop: Loop, weights: Arrays, saved: Arrays) -> _Computed:
+            if link.is_last:
+                carry = jax.tree.unflatten(jax.tree.structure(self._inputs[-1]), saved)
+                terms, saved = pullback.forward(weights, carry, batch, visit.key(step))
+                loop = self._pass_on(link, terms, loop)
+                unused = filter(is_float, jax.tree.leaves(terms.aux))
+                d_output = [*self._d_terms, *map(jnp.zeros_like, unused)]
+            else:
+                d_output = self._d_carries.get(loop.d_carries, position + 1)
+            if is_split:
+                d_carry, result = self._splits[position].to_carry(weights, saved, batch, d_output)
+            else:
+                result, d_carry = pullback.backward(weights, saved, batch, d_output)
+            d_carries = self._d_carries.put(loop.d_carries, position, d_carry)
+            return _with(loop, d_carries=d_carries), [result]
 
-    def _add(self, link: ShardedLink, layer: Layer, d_weights: Arrays, loop: _Loop) -> _Loop:
-        new = dict(zip(link.trained, d_weights, strict=True))
-        rows = {leaf: link.row_of(leaf, layer) for leaf in new}
-        if filled := [leaf for leaf in new if new[leaf].size]:
-            smallest = min(filled, key=lambda leaf: new[leaf].size)
-            new[smallest] = order.after(loop.turn, new[smallest])
-        sums = self._reduction.add(loop.sums, new, rows)
-        return _with(loop, sums=sums, turn=order.next_turn(loop.turn))
+        write = visit.put(self._handed, "handed") if is_split else self._add(visit)
+        return LayerWork([visit.weights(), visit.get(self._saved, "saved")], compute, [write])
+
+    def _weights(self, visit: Visit) -> LayerWork:
+        if visit.link.is_last:
+            return LayerWork([], lambda _, loop: (loop, []))
+
+        def compute(_: Any, loop: Loop, weights: Arrays, saved: Arrays, handed: Arrays) -> _Computed:
+            split = self._splits[visit.link.position]
+            return loop, [split.to_weights(weights, saved, visit.job.batch, handed)]
+
+        reads = visit.weights(), visit.get(self._saved, "saved"), visit.get(self._handed, "handed")
+        return LayerWork(reads, compute, [self._add(visit)])
+
+    def _add(self, visit: Visit) -> Move:
+        link = visit.link
+
+        def add(step: Any, loop: Loop, d_weights: Arrays) -> Loop:
+            new = dict(zip(link.trained, d_weights, strict=True))
+            rows = {leaf: link.row_of(leaf, visit.layer(step)) for leaf in new}
+            if filled := [leaf for leaf in new if new[leaf].size]:
+                smallest = min(filled, key=lambda leaf: new[leaf].size)
+                new[smallest] = order.after(loop.turn, new[smallest])
+            sums = self._reduction.add(loop.sums, new, rows)
+            return _with(loop, sums=sums, turn=order.next_turn(loop.turn))
+
+        return Move(add, any(map(self._reduction.moves, link.trained)))

@@ -27,9 +27,12 @@ def in_one_go(fn: Callable[[Operand], Operand], operand: Operand) -> Operand:
     return lax.cond(lax.optimization_barrier(True), fn, lambda same: same, operand)
 
 
+def needs_turns() -> bool:
+    return is_on_cpu() and jax.__version_info__ < (0, 12)
+
+
 def first_turn() -> Turn:
-    is_needed = is_on_cpu() and jax.__version_info__ < (0, 12)
-    return lax.optimization_barrier(jnp.float32(0)) if is_needed else None
+    return lax.optimization_barrier(jnp.float32(0)) if needs_turns() else None
 
 
 def next_turn(turn: Turn) -> Turn:

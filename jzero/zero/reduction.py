@@ -9,7 +9,7 @@ from jax import lax
 
 from jzero.layout.layout import Tensor
 from jzero.layout.mesh import REPLICA, SHARD
-from jzero.layout.tiling import Tiling
+from jzero.layout.tiling import Memory, Tiling
 from jzero.layout.windows import Window
 from jzero.offload import shards
 from jzero.zero import collectives, order
@@ -44,6 +44,11 @@ class DenseReduction:
             for leaf, tensor in enumerate(self.tensors)
             if tensor.trainable and self.home(leaf) == leaf
         }
+
+    def moves(self, leaf: int) -> bool:
+        """Whether `add` sends this gradient anywhere."""
+        tiling = self.tensors[leaf].gradient
+        return bool(tiling.over) or tiling.memory is not Memory.DEVICE
 
     def add(self, sums: Gradients, new: Gradients, rows: dict[int, Any]) -> Gradients:
         """Adds this device's gradients in place, each to its row of a stack, or for None to all."""

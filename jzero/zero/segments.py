@@ -12,6 +12,7 @@ from jzero.chain.pullback import Arrays, Pullback, recomputing
 from jzero.graph import Graph
 from jzero.layout import tensor_axis
 from jzero.layout.layout import Tensor
+from jzero.layout.tiling import Memory
 from jzero.layout.windows import Window
 from jzero.offload.shards import Shard, is_away, read
 from jzero.paths import PyTree
@@ -37,6 +38,8 @@ class ShardedLink:
         self.position, self.layers, self.is_last = link.position, link.layers, link.is_last
         self.trained = [leaf for leaf in link.leaves if tensors[leaf].trainable]
         self.gathers = any(tensors[leaf].parameter.over for leaf in link.leaves)
+        memories = {tensors[leaf].parameter.memory for leaf in link.leaves}
+        self.fetches = self.gathers or bool(memories - {Memory.DEVICE})
         self.apply = jax.jit(self._apply)  # so that all passes share one trace of the user's code
         if link.is_last and (link.position > 0 or recompute == "full"):
             recompute = "none"  # its backward pass comes next, so little would be gained

@@ -1,0 +1,65 @@
+"""Reads the text of a compiled program. Its instructions stand in the order in which they run."""
+
+import math
+import re
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_INSTRUCTION = re.compile(r"^ *(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)$", re.MULTILINE)
+_ARRAY = re.compile(r"(pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{[^}]*\})?")
+_CALLED = re.compile(r"\b(?:body|calls|to_apply|false_computation|true_computation)=%?([\w.\-]+)")
+
+
+class Array(NamedTuple):
+    dtype: str
+    nbytes: float
+    is_on_host: bool
+
+
+class Instruction(NamedTuple):
+    name: str
+    result: str
+    kind: str
+    rest: str  # the operands and attributes
+
+    @property
+    def arrays(self) -> list[Array]:
+        """Of the result."""
+        return [
+            Array(
+                dtype,
+                int(bits or 8) / 8 * math.prod(int(n) for n in shape.split(",") if n),
+                "S(5)" in layout,
+            )
+            for dtype, bits, shape, layout in _ARRAY.findall(self.result)
+        ]
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.\-]+)", self.rest.partition(")")[0])
+
+    @property
+    def callees(self) -> list[str]:
+        """The branches of a conditional are in the order of JAX's."""
+        if branches := re.search(r"branch_computations=\{(.*?)\}", self.rest):
+            return [name.strip(" %") for name in branches[1].split(",")]
+        return _CALLED.findall(self.rest)[::-1]  # the true one is printed first
+
+    @property
+    def rounds(self) -> int | None:
+        """Of a loop, if the compiler knows them."""
+        known = re.search(r'"known_trip_count":\{"n":"(\d+)"', self.rest)
+        return int(known[1]) if known else None
+
+    @property
+    def source(self) -> str:
+        """The scopes and the operation in JAX that it comes from."""
+        named = re.search(r'op_name="([^"]*)"', self.rest)
+        return named[1] if named else ""
+
+
+def computations(text: str) -> tuple[str, dict[str, list[Instruction]]]:
+    """The name of the one that runs first, and the instructions of each."""
+    found = _COMPUTATION.findall(text)
+    bodies = {name: list(map(Instruction._make, _INSTRUCTION.findall(x))) for _, name, x in found}
+    return next(name for is_entry, name, _ in found if is_entry), bodies
