@@ -361,7 +361,7 @@ def _select(index: Any, *choices: Any) -> list[Any]:
 
 def _bound(eqn: Any) -> Callable[..., Sequence[Any]]:
     def run(*args: Any) -> Sequence[Any]:
-        result = eqn.primitive.bind(*args, **eqn.params)
+        result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
         return result if eqn.primitive.multiple_results else [result]
 
     return run

@@ -4,6 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
+COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
+
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^ *(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)$", re.MULTILINE)
 _ARRAY = re.compile(r"(pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{[^}]*\})?")
@@ -62,4 +64,4 @@ def computations(text: str) -> tuple[str, dict[str, list[Instruction]]]:
     """The name of the one that runs first, and the instructions of each."""
     found = _COMPUTATION.findall(text)
     bodies = {name: list(map(Instruction._make, _INSTRUCTION.findall(x))) for _, name, x in found}
-    return next(name for is_entry, name, _ in found if is_entry), bodies
+    return next((name for is_entry, name, _ in found if is_entry), ""), bodies

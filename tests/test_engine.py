@@ -196,6 +196,8 @@ def test_bad_batch_is_refused_before_compiling_and_the_state_survives(batch, mes
         ({"frozen": {"inn": True}}, "does not match the parameters"),
         ({"frozen": "in"}, "tree of booleans"),
         ({"frozen": True}, "None of the 4 parameters can be trained"),
+        ({"xla_options": ["xla_none=1"]}, "No such compile option: 'xla_none'"),
+        ({"xla_options": ["xla_gpu_deterministic_ops"]}, "name=value"),
         ({"precision": {"keep_fp32": ["layer"]}}, "matches no parameter. Did you mean 'layers'"),
         ({"batch": {"size": 60, "micro": 2}}, "size=60 does not split over 8 devices x .*micro=2"),
         ({"batch": {"size": 64, "micro": 2, "accumulation": 2}}, "=64 is not .*=2 x .*=2 x 8 dev"),

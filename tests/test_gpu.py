@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import re
+import time
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from reference import MLP, mlp_params, offloaded, regression_batches
 import jzero
 from jzero.gpu import compile_step
 from jzero.gpu.cards import CARDS
+from jzero.gpu.transfers import HOST, hidden_share, read_transfers
 from jzero.layout.tiling import Memory
 
 GIB, LENGTH = 2**30, 2048
@@ -21,13 +23,14 @@ needs_extra = pytest.mark.skipif(
 )
 
 
-def plan(model, gpu="h100", count=1, stage=3, optimizer=None, **settings):
-    """One row a micro-batch, and two micro-batches on each device."""
+def plan(model, gpu="h100", count=1, stage=3, optimizer=None, length=LENGTH, **settings):
+    """By default one row a micro-batch, and two micro-batches on each device."""
     usual = {"precision": {"dtype": "bf16"}, "recompute": "full", "clip_norm": 1}
-    batch = {"micro": 1, "accumulation": 2}
-    config = jzero.Config(zero={"stage": stage}, batch=batch, **usual | settings)
-    rows = 2 * count // config.pipeline.stages // config.mesh.tensor
-    tokens = {"input_ids": jax.ShapeDtypeStruct((rows, LENGTH), jnp.int32)}
+    usual["batch"] = {"micro": 1, "accumulation": 2}
+    config = jzero.Config(zero={"stage": stage}, **usual | settings)
+    rows = config.batch.micro * config.batch.accumulation * count
+    rows //= config.pipeline.stages * config.mesh.tensor
+    tokens = {"input_ids": jax.ShapeDtypeStruct((rows, length), jnp.int32)}
     return compile_step(model, model.init, tokens, gpu, count, config, optimizer=optimizer)
 
 
@@ -38,6 +41,72 @@ def count(model):
 def beyond_the_layout(step, memory=Memory.DEVICE):
     total = step.device_bytes if memory is Memory.DEVICE else step.host_bytes
     return total - sum(step.layout.bytes_per_device(memory).values())
+
+
+def moved(step, *kinds):
+    return [each for each in read_transfers(step.hlo) if each.kind in kinds]
+
+
+def in_layer_loops(transfers):
+    return [each for each in transfers if each.in_layer_loop]
+
+
+def size_of(transfers):
+    return sum(each.nbytes for each in transfers)
+
+
+@needs_extra
+def test_7b_under_zero_3_hides_its_traffic():
+    model = jzero.models.named("llama2-7b")
+    step = plan(model, count=8, length=4096, batch={"micro": 2, "accumulation": 1})
+    assert step.device_bytes < 80e9
+    gathers, scatters = moved(step, "all-gather"), moved(step, "reduce-scatter")
+    for transfers in gathers, scatters:
+        assert hidden_share(in_layer_loops(transfers)) >= 0.9
+        assert size_of(in_layer_loops(transfers)) > 0.9 * size_of(transfers)
+        assert {dtype for each in transfers for dtype in each.dtypes} == {"bf16"}
+    assert size_of(gathers + scatters) == pytest.approx(3 * 2 * count(model), rel=0.05)
+    # What remains are the sums of the loss and of the gradient's norm.
+    assert size_of(moved(step, "all-reduce", "all-to-all", "collective-permute")) < 2**10
+    assert "100% travel beside a matmul" in str(step)
+    weights = re.findall(r"= bf16\[(?:4096,4096|4096,11008|11008,4096)\]\S* copy\(", step.hlo)
+    assert not weights
+
+
+@needs_extra
+def test_settings_reach_the_compiler():
+    """Without overlap, a layer's weights as one message have nothing to hide behind."""
+    model = jzero.models.Llama(
+        vocab_size=256, max_length=512, width=2048, layers=4, heads=16, hidden=8192
+    )
+    step = plan(
+        model,
+        count=8,
+        length=512,
+        overlap=False,
+        precision={"dtype": "bf16", "reduce_dtype": "fp32"},
+        xla_options=[f"xla_gpu_all_gather_combine_threshold_bytes={2**30}"],
+    )
+    assert hidden_share(in_layer_loops(moved(step, "all-gather"))) == 0
+    assert {dtype for each in moved(step, "reduce-scatter") for dtype in each.dtypes} == {"f32"}
+
+
+@needs_extra
+def test_70b_fits_64_gpus_with_pipeline_tensor_parallelism_and_zero():
+    settings = {"pipeline": {"stages": 4}, "mesh": {"tensor": 4}}
+    start, batch = time.process_time(), {"micro": 1, "accumulation": 16}
+    step = plan(jzero.models.named("llama2-70b"), "h100", 64, length=4096, batch=batch, **settings)
+    assert time.process_time() - start < 5 * 60
+    assert step.device_bytes < step.card_bytes
+    assert all(moved(step, kind) for kind in ("collective-permute", "all-reduce", "reduce-scatter"))
+
+
+@needs_extra
+def test_permutes_travel_beside_the_passes():
+    step = plan(
+        jzero.models.named("gpt2-124m"), count=4, stage=1, length=512, pipeline={"stages": 2}
+    )
+    assert hidden_share(moved(step, "collective-permute")) == 1
 
 
 @needs_extra
@@ -59,6 +128,7 @@ def test_7b_with_everything_offloaded_fits_a_16_gb_card():
     assert saved <= beyond_the_layout(step, Memory.HOST) < 1.1 * saved
     assert (step.host_bytes - saved) / count(model) <= 18.5
     assert "is_scheduled=true" in step.hlo
+    print(hidden_share(in_layer_loops(moved(step, HOST))))
 
 
 @needs_extra

@@ -101,6 +101,11 @@ def random_offload(draw, stage, folder):
 pytestmark = pytest.mark.filterwarnings("ignore:The optimizer treats", "ignore:offload.")
 
 
+@pytest.fixture(autouse=True)
+def _short_loops_overlap_too(monkeypatch):
+    monkeypatch.setattr("jzero.pipeline.executor.FEWEST_OVERLAPPED", 2)
+
+
 @pytest.mark.filterwarnings("ignore:recompute=full")
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -124,6 +129,7 @@ def test_law(optimizer, stage, tmp_path):
         recompute=draw.choice(["none", "matmuls", "full"]),
         zero={"keep_whole_below": draw.choice([0, 0, 20]) * (stage == 3)},
         offload=random_offload(draw, stage, tmp_path),
+        overlap=draw.random() < 0.4,
     )
 
 
@@ -164,4 +170,5 @@ def test_law_on_a_mesh(case, tmp_path):
         mesh={"shard": shard, "tensor": tensor},
         tensor_rule={"tied": P("tensor"), "stack/w": P(None, "tensor"), "shared": P("tensor")}.get,
         offload=random_offload(draw, case % 4, tmp_path),
+        overlap=draw.random() < 0.4,
     )

@@ -47,6 +47,7 @@ CASES = {
     "offload": {"zero": {"stage": 2}, "offload": offloaded("cpu", 2, slice_mib=0.01)},
     "tensor": {"zero": {"stage": 1}, "mesh": {"tensor": 2}},
     "second copy": {"zero": {"stage": 3}, "compress": {"second_copy": True, "host_size": 2}},
+    "overlap": {"zero": {"stage": 3}, "overlap": True},
     "zero bubble": {"zero": {"stage": 3}, "pipeline": {"stages": 2, "schedule": "zero_bubble"}},
 }
 
@@ -55,7 +56,7 @@ def found_in(settings, phase=None):
     config = jzero.Config(**{"batch": {"size": 16, "micro": 1}, "clip_norm": 1} | settings)
     rule = {"layers/w": jax.P(None, "tensor"), "in": jax.P(None, "tensor")}.get
     engine = jzero.initialize(MLP, config=config, tensor_rule=rule)
-    state = engine.init(jax.eval_shape(lambda: mlp_params(hidden=256)))
+    state = engine.init(jax.eval_shape(lambda: mlp_params(hidden=256, layers=4)))
     return list(races(engine.lower(state, regression_batches()[0], phase).compile().as_text()))
 
 

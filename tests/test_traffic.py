@@ -41,7 +41,13 @@ def test_each_axis_has_its_own_share():
     assert str(found).startswith("pipe ")
 
 
-def test_what_xla_adds_over_tensor_is_counted():
+def test_overlap_sends_one_more_layer_in_each_pass():
+    plain, overlapped = (traffic(overlap=overlap).total for overlap in (False, True))
+    assert overlapped / plain == pytest.approx((LAYERS + 1) / LAYERS, rel=0.01)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_what_xla_adds_over_tensor_is_counted(stages):
     def layer(p, x, batch, key):
         return jnp.tanh(x @ p["stack"]["up"]) @ p["stack"]["down"]
 
@@ -53,8 +59,9 @@ def test_what_xla_adds_over_tensor_is_counted():
         ]
     )
     rule = {"stack/up": P(None, "tensor"), "stack/down": P("tensor")}.get
-    engine = make_engine(model, SGD, 0, 2, micro=16, mesh={"tensor": 2}, tensor_rule=rule)
-    stack = {"up": np.ones((3, 32, 64)), "down": np.ones((3, 64, 32))}
+    settings = {"mesh": {"tensor": 2}, "pipeline": {"stages": stages}, "tensor_rule": rule}
+    engine = make_engine(model, SGD, 0, 2 * stages, micro=16, **settings)
+    stack = {"up": np.ones((3 * stages, 32, 64)), "down": np.ones((3 * stages, 64, 32))}
     found = engine.traffic(engine.init({"gain": 1.0, "stack": stack}), np.ones((80, 32), "float32"))
     # As in Megatron, each layer sums its output once, and the gradient of its input.
     assert found.by_axis["tensor"] == pytest.approx(3 * 2 * 80 * 32 * 4, rel=0.01)

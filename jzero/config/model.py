@@ -23,12 +23,13 @@ class Model(Section):
     vocab_size: int | None = setting(None, "Rows of the embedding.", least=1)
     max_length: int | None = setting(None, "The longest sequence.", least=2)
     dropout: float | None = setting(None, "The rate of every dropout in the model.", least=0)
+    cudnn: bool = setting(True, "Use cuDNN's attention where it can run.")
 
     def _check(self) -> None:
         if self.factory:
             self._refuse_unused({"name", "factory"}, "model.factory")
         if self.pretrained:
-            self._refuse_unused({"name", "pretrained", "dropout"}, "model.pretrained")
+            self._refuse_unused({"name", "pretrained", "dropout", "cudnn"}, "model.pretrained")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,6 +30,9 @@ class Config(Section):
     overlap: bool | None = setting(
         None, "Move the next and the last layer's data while this one computes. Default: on GPUs."
     )
+    xla_options: tuple[str, ...] = setting(
+        (), "Options for compiling the step, each as name=value. They win over jzero's own."
+    )
     setup: tuple[Code, ...] = setting(
         (), "Calls that `jzero train` makes first, such as the bindings of your gin configurables."
     )

@@ -39,7 +39,8 @@ class Card:
         extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
         capability = f"cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}"
         info = " ".join([*(f"{name}: {value}" for name, value in fields.items()), capability])
-        names = f'platform_name: "CUDA" device_description_str: "{self.name}"'
+        # Not the real card's name, or a machine with one would trace kernels that need it.
+        names = f'platform_name: "CUDA" device_description_str: "described {self.name}"'
         return f"gpu_device_info {{ {info} }} {names}"
 
 

@@ -13,6 +13,7 @@ from jzero.engine.engine import initialize
 from jzero.engine.state import shapes_made_by
 from jzero.errors import ConfigError, JzeroError
 from jzero.gpu.cards import Card, card_named
+from jzero.gpu.transfers import hidden_share, read_transfers
 from jzero.layout.layout import Layout, format_bytes
 from jzero.optim.phases import phases_of
 from jzero.paths import PyTree
@@ -34,7 +35,11 @@ class CompiledStep:
         device, card, host = map(
             format_bytes, (self.device_bytes, self.card_bytes, self.host_bytes)
         )
-        return f"For each GPU the compiler plans {device} of its {card}, and {host} on the host"
+        text = f"For each GPU the compiler plans {device} of its {card}, and {host} on the host"
+        share = hidden_share(each for each in read_transfers(self.hlo) if each.in_layer_loop)
+        if share is None:
+            return text
+        return f"{text}. Of the bytes that its layers move, {share:.0%} travel beside a matmul"
 
 
 def compile_step(

@@ -13,37 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jzero.models.sight import Sight
+
 BLOCK = 512  # the most tokens along each side of a block
 _LOWEST = float(np.finfo(np.float32).min)  # finite, so that a token that sees nothing gives no NaN
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-class Sight(NamedTuple):
-    """The keys that each query sees. An axis of rows may have length 1, for all rows alike."""
-
-    last: jax.Array  # i32[rows, queries]: the query's own place
-    first: jax.Array | None = None  # i32[rows, queries]; by default the start of the row
-    is_real: jax.Array | None = None  # bool[rows, keys]: False for padding
-
-    def within(self, window: jax.Array | int | None) -> "Sight":
-        """At most the last `window` tokens, the query among them."""
-        if window is None:
-            return self
-        first = self.last - (window - 1)
-        return self._replace(first=first if self.first is None else jnp.maximum(self.first, first))
-
-    def mask(self, keys: jax.Array, group: int) -> jax.Array:
-        """bool[rows, 1, group x queries, keys], for the keys at these places."""
-        visible = keys <= self.last[:, :, None]
-        if self.first is not None:
-            visible &= self.first[:, :, None] <= keys
-        if self.is_real is not None:
-            visible &= self.is_real[:, None, :]
-        return jnp.tile(visible[:, None], (1, 1, group, 1))
-
-
 def attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, dropout: float, key: jax.Array | None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    sight: Sight,
+    dropout: float = 0,
+    key: jax.Array | None = None,
 ) -> jax.Array:
     """[rows, length, heads, head size] -> [rows, length, all heads]. `key` is for the dropout.
 
@@ -60,6 +43,8 @@ def attention(
         visible = sight.mask(jnp.arange(k.shape[3]), group)
         weights = _softmax(_scores(q[0], k[0], visible)).astype(v.dtype)
         mixed = _dropped(weights, dropout, key) @ v[0]
+        if sight.is_real is not None:
+            mixed = jnp.where(visible.any(-1, keepdims=True), mixed, 0)  # as by blocks
     else:
         mixed = _blockwise(dropout, q, k, v, jax.tree.map(lambda x: _blocks(x, count), sight), key)
     mixed = mixed.reshape(count, rows, heads, -1, size).transpose(1, 0, 3, 2, 4)
@@ -136,10 +121,10 @@ def _each_pair(
             return visit(_Pair(i, j, own.mask(places_of_keys, group), own_key), *parts)
 
         parts: Any = tuple(x[i] for x in sums[0]), tuple(x[j] for x in sums[1])
-        if first is None and own.is_real is None:
-            parts = visited(*parts)
-        else:
+        if own.is_masked:
             parts = lax.cond(own.mask(places_of_keys, 1).any(), visited, lambda *x: x, *parts)
+        else:
+            parts = visited(*parts)
         return (put(sums[0], parts[0], i), put(sums[1], parts[1], j)), None
 
     # A fixed list of the causal pairs, since a GPU waits for the host in a loop of unknown length.

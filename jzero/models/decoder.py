@@ -38,6 +38,7 @@ class Decoder(Chain, abc.ABC):
     embed_dropout: float = 0.0
     attention_dropout: float = 0.0
     residual_dropout: float = 0.0
+    cudnn: bool = dataclasses.field(default=True, repr=False)  # its attention, where that can run
     lora: Lora | None = None  # `with_lora` sets it
     # The rest of a config.json that was read, such as its token ids, to write back on export.
     hf_extras: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)

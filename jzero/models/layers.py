@@ -4,7 +4,7 @@ Matmuls run in the type of their weights. Norms and softmax are computed in fp32
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jzero.config.model import Lora
-from jzero.models.attention import Sight, attention
+from jzero.models import cudnn
+from jzero.models.attention import attention
+from jzero.models.sight import Sight
 
 
 def _cheap(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -105,16 +107,18 @@ class Cache(NamedTuple):
 
 
 def attend(
-    module: nn.Module,
+    module: Any,
     qkv: tuple[jax.Array, jax.Array, jax.Array],
     sight: Sight,
     cache: Cache | None,
-    dropout_rate: float,
 ) -> tuple[jax.Array, Cache | None]:
-    """With a cache, the tokens are the whole prompt or one token after it."""
-    q, k, v = qkv
+    """`module` has the `model`. With a cache, the tokens are the prompt, or one token after it."""
+    (q, k, v), dropout_rate = qkv, module.model.attention_dropout
     if cache is not None:
         cache = cache.add(k, v)
         k, v = (cache.keys, cache.values) if q.shape[1] == 1 else (k, v)
     key = module.make_rng("dropout") if dropout_rate and module.has_rng("dropout") else None
+    # cuDNN's dropout would draw other numbers.
+    if module.model.cudnn and key is None and cudnn.suits(q, k, sight, attention):
+        return cudnn.attention(q, k, v, sight), cache
     return attention(q, k, v, sight, dropout_rate, key), cache

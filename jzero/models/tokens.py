@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jzero.errors import InputError, suggest, warn
-from jzero.models.attention import Sight
+from jzero.models.sight import Sight
 
 IGNORED = -100
 KEYS = ("input_ids", "labels", "attention_mask", "segment_ids")

@@ -34,6 +34,7 @@ from jzero.zero.reduction import DenseReduction, Gradients
 from jzero.zero.segments import Layer, ShardedLink, Shards, carry_shapes
 
 STAGE_SCOPE = "stage"  # names, in the program, the work that differs between stages
+LAYERS_SCOPE = "layers"  # and, with its position, a segment's loop
 _FEW_SEGMENTS = 8  # so many may as well be gathered at once, which compiles faster
 
 
@@ -106,7 +107,9 @@ class Executor:
     def _if_busy(self, rows: _Rows, loop: Loop) -> Loop:
         is_busy = jnp.concatenate([row[:, 0] for row in rows.values()]).max() >= 0
         with jax.named_scope(STAGE_SCOPE):
-            return lax.fori_loop(0, is_busy.astype(jnp.int32), lambda _, x: self._work(rows, x), loop)
+            return lax.fori_loop(
+                0, is_busy.astype(jnp.int32), lambda _, x: self._work(rows, x), loop
+            )
 
     def _work(self, rows: _Rows, start: Loop) -> Loop:
         """This stage's passes. The buffers that are not sent last only as long."""
@@ -151,16 +154,23 @@ class Executor:
                 return Layer(index, first + index, row + index)
 
             work = work_of(Visit(link, job, self._shards, layer))
+            scope = f"{LAYERS_SCOPE}{link.position}"
+
+            def if_held(fn: Callable[[Loop], Loop]) -> Loop:
+                # Not a loop of 0 or 1 rounds: XLA would hoist the arithmetic out to every stage.
+                with jax.named_scope(f"holds{link.position}"):
+                    return lax.cond(count > 0, fn, lambda same: same, loop)
+
             if self._overlaps and work.travels and max(share.counts) >= FEWEST_OVERLAPPED:
+                whole = jax.named_scope(scope)(functools.partial(work.overlapped, count))
                 if self._table.stages > 1:
-                    return lax.cond(count > 0, lambda: work.overlapped(count, loop), lambda: loop)
-                whole = functools.partial(work.overlapped, count)
+                    return if_held(whole)
                 return order.in_one_go(whole, loop) if order.needs_turns() else whole(loop)
             if link.layers:
-                return lax.fori_loop(0, count, work.once, loop)
+                with jax.named_scope(scope):
+                    return lax.fori_loop(0, count, work.once, loop)
             if self._table.stages > 1:
-                # Not a loop of 0 or 1 rounds: XLA would hoist the arithmetic out to every stage.
-                return lax.cond(count > 0, lambda: work.once(0, loop), lambda: loop)
+                return if_held(functools.partial(work.once, 0))
             is_one_of_many = len(self._links) > _FEW_SEGMENTS and link.gathers
             reduces_beside_a_loop = reverse and loop.turn is not None and link.trained
             if reduces_beside_a_loop or (is_one_of_many and order.ignores_barriers()):
@@ -294,7 +304,9 @@ class GradientExecutor(Executor):
         if visit.link.is_last:
             return LayerWork([], lambda _, loop: (loop, []))
 
-        def compute(_: Any, loop: Loop, weights: Arrays, saved: Arrays, handed: Arrays) -> _Computed:
+        def compute(
+            _: Any, loop: Loop, weights: Arrays, saved: Arrays, handed: Arrays
+        ) -> _Computed:
             split = self._splits[visit.link.position]
             return loop, [split.to_weights(weights, saved, visit.job.batch, handed)]
 

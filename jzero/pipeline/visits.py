@@ -52,7 +52,9 @@ class Visit(NamedTuple):
         return self.link.key(self.job.key, self.layer(step))
 
     def weights(self) -> Move:
-        return Move(lambda step, _: self.link.weights(self.shards, self.layer(step)), self.link.fetches)
+        return Move(
+            lambda step, _: self.link.weights(self.shards, self.layer(step)), self.link.fetches
+        )
 
     def get(self, stash: Stash, field: _Stashed) -> Move:
         def get(step: Any, loop: Loop) -> Arrays:

@@ -148,7 +148,7 @@ def _model(
         model = dataclasses.replace(
             model, embed_dropout=rate, attention_dropout=rate, residual_dropout=rate
         )
-    return model, params
+    return dataclasses.replace(model, cudnn=settings.cudnn), params
 
 
 def _own_model(factory: Code, config: Config, vocab_size: int) -> tuple[Any, PyTree]:

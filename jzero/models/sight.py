@@ -1,0 +1,35 @@
+"""Which tokens attend to which."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Sight(NamedTuple):
+    """The keys that each query sees. An axis of rows may have length 1, for all rows alike."""
+
+    last: jax.Array  # i32[rows, queries]: the query's own place
+    first: jax.Array | None = None  # i32[rows, queries]; by default the start of the row
+    is_real: jax.Array | None = None  # bool[rows, keys]: False for padding
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether a query may miss keys that come before it."""
+        return self.first is not None or self.is_real is not None
+
+    def within(self, window: jax.Array | int | None) -> "Sight":
+        """At most the last `window` tokens, the query among them."""
+        if window is None:
+            return self
+        first = self.last - (window - 1)
+        return self._replace(first=first if self.first is None else jnp.maximum(self.first, first))
+
+    def mask(self, keys: jax.Array, group: int) -> jax.Array:
+        """bool[rows, 1, group x queries, keys], for the keys at these places."""
+        visible = keys <= self.last[:, :, None]
+        if self.first is not None:
+            visible &= self.first[:, :, None] <= keys
+        if self.is_real is not None:
+            visible &= self.is_real[:, None, :]
+        return jnp.tile(visible[:, None], (1, 1, group, 1))
