@@ -12,7 +12,7 @@ from jzero.layout.tiling import Tiling, pad_axes, trim_axes
 from jzero.paths import PyTree
 
 
-def _is_in_use() -> bool:
+def is_in_use() -> bool:
     return TENSOR in jax.sharding.get_abstract_mesh().auto_axes
 
 
@@ -24,16 +24,16 @@ def spec(rank: int, tiling: Tiling) -> PartitionSpec:
 
 def split(array: jax.Array, tiling: Tiling) -> jax.Array:
     """Splits a shard, or a layer of it, as `tiling` says."""
-    return lax.with_sharding_constraint(array, spec(array.ndim, tiling)) if _is_in_use() else array
+    return lax.with_sharding_constraint(array, spec(array.ndim, tiling)) if is_in_use() else array
 
 
 def replicated(tree: PyTree) -> PyTree:
-    return lax.with_sharding_constraint(tree, PartitionSpec()) if _is_in_use() else tree
+    return lax.with_sharding_constraint(tree, PartitionSpec()) if is_in_use() else tree
 
 
 def by_hand(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     """`fn` on each device's own part of arrays that are padded already."""
-    if not _is_in_use():
+    if not is_in_use():
         return fn
     return jax.shard_map(
         fn, in_specs=in_specs, out_specs=out_specs, axis_names=frozenset({TENSOR}), check_vma=False
@@ -49,7 +49,7 @@ def on_own_parts(
 
     Left alone, XLA would gather the parts first, and send every array once for each of them.
     """
-    if not _is_in_use() or not any(array.size for array in arrays):
+    if not is_in_use() or not any(array.size for array in arrays):
         return fn(arrays)
     pairs = list(zip(arrays, tilings, strict=True))
     specs = [spec(x.ndim, t) for x, t in pairs]

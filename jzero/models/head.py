@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jzero.chain.loss import Mean
+from jzero.layout import tensor_axis
 from jzero.models.tokens import IGNORED
+from jzero.zero import cpu_matmuls
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 _LIFT = 2.0**14  # keeps small probabilities from underflowing fp16; errors are at most 1
@@ -47,17 +49,21 @@ def _with_gradients(
         counts = targets != IGNORED
         logits = project(x, table)
         log_total = jax.nn.logsumexp(logits, axis=-1)
-        # A mask rather than an index, which also serves when the vocabulary is split over devices.
         is_right = targets[:, None] == jnp.arange(len(table))
-        right = jnp.where(is_right, logits, 0).sum(-1)
+        if tensor_axis.is_in_use():  # a mask needs no device to have the whole vocabulary
+            right = jnp.where(is_right, logits, 0).sum(-1)
+        else:
+            right = jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")[:, 0]
         errors = jnp.exp(logits - log_total[:, None]) - is_right
         errors = jnp.where(counts[:, None], _LIFT * errors, 0).astype(table.dtype)
         total = jnp.sum(jnp.where(counts, log_total - right, 0))
         d_x = _product("tv,vd->td", errors, table)
-        return d_table + _product("tv,td->vd", errors, x), (total, d_x)
+        return d_table + _product("dt,tv->dv", cpu_matmuls.transposed(x), errors), (total, d_x)
 
-    d_table, (totals, d_x) = lax.scan(chunk, jnp.zeros(table.shape, jnp.float32), (x, targets))
-    return totals.sum(), (d_x, d_table, jnp.zeros((), table.dtype))
+    d_table, (totals, d_x) = lax.scan(
+        chunk, jnp.zeros(table.shape[::-1], jnp.float32), (x, targets)
+    )
+    return totals.sum(), (d_x, d_table.T, jnp.zeros((), table.dtype))
 
 
 def _scale_gradients(saved: tuple[jax.Array, ...], d_total: jax.Array) -> tuple:

@@ -31,7 +31,7 @@ from jzero.pipeline.schedules import Pass, Table
 from jzero.pipeline.visits import Job, Loop, Visit
 from jzero.zero import order
 from jzero.zero.reduction import DenseReduction, Gradients
-from jzero.zero.segments import Layer, ShardedLink, Shards, carry_shapes
+from jzero.zero.segments import ShardedLink, Shards, carry_shapes
 
 STAGE_SCOPE = "stage"  # names, in the program, the work that differs between stages
 LAYERS_SCOPE = "layers"  # and, with its position, a segment's loop
@@ -40,7 +40,14 @@ _FEW_SEGMENTS = 8  # so many may as well be gathered at once, which compiles fas
 
 _Rows = dict[Pass, jax.Array]
 _Computed = tuple[Loop, list[Arrays]]
+_WorkOf = Callable[[Visit], LayerWork]
 _with = dataclasses.replace
+
+
+def _if_held(visit: Visit, run: Callable[[Loop], Loop], loop: Loop) -> Loop:
+    # Not a loop of 0 or 1 rounds: XLA would hoist the arithmetic out to every stage.
+    with jax.named_scope(f"holds{visit.link.position}"):
+        return lax.cond(visit.layers > 0, run, lambda same: same, loop)
 
 
 class Executor:
@@ -107,9 +114,7 @@ class Executor:
     def _if_busy(self, rows: _Rows, loop: Loop) -> Loop:
         is_busy = jnp.concatenate([row[:, 0] for row in rows.values()]).max() >= 0
         with jax.named_scope(STAGE_SCOPE):
-            return lax.fori_loop(
-                0, is_busy.astype(jnp.int32), lambda _, x: self._work(rows, x), loop
-            )
+            return lax.fori_loop(0, jnp.int32(is_busy), lambda _, x: self._work(rows, x), loop)
 
     def _work(self, rows: _Rows, start: Loop) -> Loop:
         """This stage's passes. The buffers that are not sent last only as long."""
@@ -137,50 +142,35 @@ class Executor:
         # A constant slot lets XLA pass activations on directly where there is one stage.
         return Job(chunk, slot if self._table.slots > 1 else 0, *item)
 
-    def _each_layer(
-        self, work_of: Callable[[Visit], LayerWork], job: Job, loop: Loop, reverse: bool = False
-    ) -> Loop:
+    def _each_layer(self, work_of: _WorkOf, job: Job, loop: Loop, reverse: bool = False) -> Loop:
         """Does the work for each layer of the job's chunk."""
-
-        def run(link: ShardedLink, loop: Loop) -> Loop:
-            share = self._shares[link.position]
-            tables = (share.counts, share.first_layers, share.first_rows)
-            count, first, row = (
-                t[0] if len(t) == 1 else jnp.array([*t, 0])[job.chunk] for t in tables
-            )
-
-            def layer(step: Any) -> Layer:
-                index = count - 1 - step if reverse else step
-                return Layer(index, first + index, row + index)
-
-            work = work_of(Visit(link, job, self._shards, layer))
-            scope = f"{LAYERS_SCOPE}{link.position}"
-
-            def if_held(fn: Callable[[Loop], Loop]) -> Loop:
-                # Not a loop of 0 or 1 rounds: XLA would hoist the arithmetic out to every stage.
-                with jax.named_scope(f"holds{link.position}"):
-                    return lax.cond(count > 0, fn, lambda same: same, loop)
-
-            if self._overlaps and work.travels and max(share.counts) >= FEWEST_OVERLAPPED:
-                whole = jax.named_scope(scope)(functools.partial(work.overlapped, count))
-                if self._table.stages > 1:
-                    return if_held(whole)
-                return order.in_one_go(whole, loop) if order.needs_turns() else whole(loop)
-            if link.layers:
-                with jax.named_scope(scope):
-                    return lax.fori_loop(0, count, work.once, loop)
-            if self._table.stages > 1:
-                return if_held(functools.partial(work.once, 0))
-            is_one_of_many = len(self._links) > _FEW_SEGMENTS and link.gathers
-            reduces_beside_a_loop = reverse and loop.turn is not None and link.trained
-            if reduces_beside_a_loop or (is_one_of_many and order.ignores_barriers()):
-                return order.in_one_go(functools.partial(work.once, 0), loop)
-            loop, shards = self._in_order(link, loop, reverse)
-            return work_of(Visit(link, job, shards, layer)).once(0, loop)
-
         for link in reversed(self._links) if reverse else self._links:
-            loop = run(link, loop)
+            visit = Visit.of(link, self._shares[link.position], job, self._shards, reverse)
+            loop = (self._repeated if link.layers else self._single)(work_of, visit, loop)
         return loop
+
+    def _repeated(self, work_of: _WorkOf, visit: Visit, loop: Loop) -> Loop:
+        work, position = work_of(visit), visit.link.position
+        scope = jax.named_scope(f"{LAYERS_SCOPE}{position}")
+        is_long = max(self._shares[position].counts) >= FEWEST_OVERLAPPED
+        if not (self._overlaps and work.travels and is_long):
+            with scope:
+                return lax.fori_loop(0, visit.layers, work.once, loop)
+        run = scope(functools.partial(work.overlapped, visit.layers))
+        if self._table.stages > 1:
+            return _if_held(visit, run, loop)
+        return order.in_one_go(run, loop) if order.needs_turns() else run(loop)
+
+    def _single(self, work_of: _WorkOf, visit: Visit, loop: Loop) -> Loop:
+        link, reverse = visit.link, visit.reverse
+        if self._table.stages > 1:
+            return _if_held(visit, functools.partial(work_of(visit).once, 0), loop)
+        is_one_of_many = len(self._links) > _FEW_SEGMENTS and link.gathers
+        reduces_beside_a_loop = reverse and loop.turn is not None and link.trained
+        if reduces_beside_a_loop or (is_one_of_many and order.ignores_barriers()):
+            return order.in_one_go(functools.partial(work_of(visit).once, 0), loop)
+        loop, shards = self._in_order(link, loop, reverse)
+        return work_of(visit._replace(shards=shards)).once(0, loop)
 
     def _in_order(self, link: ShardedLink, loop: Loop, reverse: bool) -> tuple[Loop, Shards]:
         """Makes the gathers of a segment that is not in a loop wait for what flows into it."""

@@ -1,10 +1,10 @@
 """What the executor's loop carries, and what one pass over a segment reads and writes."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jzero.chain.chain import Key
 from jzero.chain.loss import Terms
@@ -12,6 +12,7 @@ from jzero.chain.pullback import Arrays
 from jzero.paths import PyTree
 from jzero.pipeline.buffers import Buffers, Stash
 from jzero.pipeline.layer_loop import Move
+from jzero.pipeline.partition import Share
 from jzero.zero.order import Turn
 from jzero.zero.reduction import Gradients
 from jzero.zero.segments import Layer, ShardedLink, Shards
@@ -46,7 +47,21 @@ class Visit(NamedTuple):
     link: ShardedLink
     job: Job
     shards: Shards
-    layer: Callable[[Any], Layer]
+    layers: Any  # how many the job's chunk has
+    first: Layer
+    reverse: bool
+
+    @classmethod
+    def of(
+        cls, link: ShardedLink, share: Share, job: Job, shards: Shards, reverse: bool
+    ) -> "Visit":
+        tables = (share.counts, share.first_layers, share.first_rows)
+        count, *first = (t[0] if len(t) == 1 else jnp.array([*t, 0])[job.chunk] for t in tables)
+        return cls(link, job, shards, count, Layer(0, *first), reverse)
+
+    def layer(self, step: Any) -> Layer:
+        index = self.layers - 1 - step if self.reverse else step
+        return Layer(index, self.first.number + index, self.first.row + index)
 
     def key(self, step: Any) -> Key:
         return self.link.key(self.job.key, self.layer(step))

@@ -16,6 +16,7 @@ from jzero.layout.tiling import Memory
 from jzero.layout.windows import Window
 from jzero.offload.shards import Shard, is_away, read
 from jzero.paths import PyTree
+from jzero.zero import cpu_matmuls
 from jzero.zero.regrouping import Apart, read_layers
 
 Shards = Sequence[Shard]  # this device's part of each parameter
@@ -28,6 +29,14 @@ class Layer(NamedTuple):
     index: Any  # within its chunk
     number: Any  # within the segment
     row: Any  # within its stage's part of the stack
+
+
+class _CpuPullback(Pullback):
+    """Only for a loop, since it drops the barrier that keeps a recomputation apart."""
+
+    def backward(self, *args: Any) -> tuple[Arrays, Arrays]:
+        with jax.named_scope("layer"):
+            return cpu_matmuls.run_faster(super().backward, *args)
 
 
 class ShardedLink:
@@ -110,7 +119,8 @@ class ShardedLink:
     def pullback(self, carry: PyTree, batch: PyTree, key: Key) -> Pullback:
         trainable = [self._tensors[leaf].trainable for leaf in self._link.leaves]
         args = (self.weight_shapes, carry, batch, key)
-        return Pullback(self._differentiable, args, trainable, in_loop=bool(self.layers))
+        kind = _CpuPullback if self.layers and cpu_matmuls.are_slow() else Pullback
+        return kind(self._differentiable, args, trainable, in_loop=bool(self.layers))
 
 
 def carry_shapes(links: Sequence[ShardedLink], batch: PyTree, key: Key) -> list[PyTree]:
