@@ -14,7 +14,7 @@ def refuse_permutes_within_a_stage(lowered: jax.stages.Lowered) -> None:
         if op.kind.startswith("collective-permute") and f"/{STAGE_SCOPE}/" in op.source:
             raise ConfigError(
                 f"Under this tensor_rule, XLA moves slices between devices for the model's "
-                f"{op.source.rpartition('/')[2]!r}, which would hang a pipeline. Mix the positions of "
-                "an axis that is split over 'tensor' only in matmuls and sums: use separate "
-                "parameters instead of slices, or leave that parameter whole."
+                f"{op.source.rpartition('/')[2]!r}, which would hang a pipeline. Mix the "
+                "positions of an axis that is split over 'tensor' only in matmuls and sums: use "
+                "separate parameters instead of slices, or leave that parameter whole."
             )

@@ -99,7 +99,7 @@ def _error(card: Any, shape: tuple[int, ...], dtype: Any, is_masked: bool, plain
 
     @functools.partial(jax.jit, static_argnums=0)
     def results(fn: Plain, qkv: list[jax.Array], sight: Sight, d_mixed: jax.Array) -> jax.Array:
-        mixed, pullback = jax.vjp(lambda *qkv: fn(*qkv, sight), *qkv)
+        mixed, pullback = jax.vjp(lambda q, k, v: fn(q, k, v, sight), *qkv)
         return jax.tree.map(lambda x: x.astype(jnp.float32), (mixed, *pullback(d_mixed)))
 
     args = jax.device_put((qkv, sight, d_mixed), card)

@@ -12,6 +12,7 @@ from jzero.models.tokens import IGNORED
 from jzero.zero import cpu_matmuls
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+_CHUNK = 256  # the fewest tokens in one
 _LIFT = 2.0**14  # keeps small probabilities from underflowing fp16; errors are at most 1
 
 
@@ -28,7 +29,7 @@ def next_token_loss(x: jax.Array, table: jax.Array, targets: jax.Array) -> Mean:
     """
     tokens, width = targets.size, x.shape[-1]
     # Each chunk adds to the table's gradient, so it should be no smaller than the table.
-    chunks = -(-tokens // max(width, 256))
+    chunks = -(-tokens // max(width, _CHUNK))
     padding = -tokens % chunks
     x = jnp.pad(x.reshape(tokens, width).astype(table.dtype), ((0, padding), (0, 0)))
     targets = jnp.pad(targets.ravel(), (0, padding), constant_values=IGNORED)
@@ -58,12 +59,14 @@ def _with_gradients(
         errors = jnp.where(counts[:, None], _LIFT * errors, 0).astype(table.dtype)
         total = jnp.sum(jnp.where(counts, log_total - right, 0))
         d_x = _product("tv,vd->td", errors, table)
-        return d_table + _product("dt,tv->dv", cpu_matmuls.transposed(x), errors), (total, d_x)
+        if is_turned:
+            return d_table + _product("dt,tv->dv", cpu_matmuls.transposed(x), errors), (total, d_x)
+        return d_table + _product("tv,td->vd", errors, x), (total, d_x)
 
-    d_table, (totals, d_x) = lax.scan(
-        chunk, jnp.zeros(table.shape[::-1], jnp.float32), (x, targets)
-    )
-    return totals.sum(), (d_x, d_table.T, jnp.zeros((), table.dtype))
+    is_turned = cpu_matmuls.are_slow()
+    zeros = jnp.zeros(table.T.shape if is_turned else table.shape, jnp.float32)
+    d_table, (totals, d_x) = lax.scan(chunk, zeros, (x, targets))
+    return totals.sum(), (d_x, d_table.T if is_turned else d_table, jnp.zeros((), table.dtype))
 
 
 def _scale_gradients(saved: tuple[jax.Array, ...], d_total: jax.Array) -> tuple:

@@ -259,7 +259,7 @@ class GradientExecutor(Executor):
             carry = self._carries.get(loop.carries, link.position)
             if link.is_last:
                 return loop, [jax.tree.leaves(carry)]
-            args = *weights, carry, visit.job.batch, visit.key(step)
+            args = weights[0], carry, visit.job.batch, visit.key(step)
             output, saved = self._pullbacks[link.position].forward(*args)
             return self._pass_on(link, output, loop), [saved]
 
