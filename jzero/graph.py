@@ -97,11 +97,9 @@ class Graph:
                 reached.update(op.outputs)
         return reached
 
-    def compute(
-        self, wanted: Sequence[Value], given: Mapping[Value, Any], effects: bool = False
-    ) -> list[Any]:
+    def compute(self, wanted: Sequence[Value], given: Mapping[Value, Any]) -> list[Any]:
         """Runs just the operations that lead from `given` to `wanted`."""
-        known = run_all(self.needed_for(wanted, given, effects), {**self.constants, **given})
+        known = run_all(self.needed_for(wanted, given), {**self.constants, **given})
         return [known[value] for value in wanted]
 
     def multiply_adds(self) -> int:

@@ -12,6 +12,7 @@ import pytest
 from reference import MLP, mlp_params, offloaded, regression_batches
 
 import jzero
+from jzero import hlo
 from jzero.gpu import compile_step
 from jzero.gpu.cards import CARDS
 from jzero.gpu.transfers import HOST, hidden_share, read_transfers
@@ -69,8 +70,11 @@ def test_7b_under_zero_3_hides_its_traffic():
     # What remains are the sums of the loss and of the gradient's norm.
     assert size_of(moved(step, "all-reduce", "all-to-all", "collective-permute")) < 2**10
     assert "100% travel beside a matmul" in str(step)
-    weights = re.findall(r"= bf16\[(?:4096,4096|4096,11008|11008,4096)\]\S* copy\(", step.hlo)
-    assert not weights
+    _, bodies = hlo.computations(step.hlo)
+    loops = [op for ops in bodies.values() for op in ops if op.source.endswith("layers1/while")]
+    ops = [op for loop in loops if loop.kind == "while" for op in bodies[loop.callees[0]]]
+    copied = {x for op in ops if re.search("copy|transpose", op.name) for x in op.arrays}
+    assert copied and not {x.nbytes for x in copied} & {2 * 4096 * 4096, 2 * 4096 * 11008}
 
 
 @needs_extra
@@ -128,7 +132,8 @@ def test_7b_with_everything_offloaded_fits_a_16_gb_card():
     assert saved <= beyond_the_layout(step, Memory.HOST) < 1.1 * saved
     assert (step.host_bytes - saved) / count(model) <= 18.5
     assert "is_scheduled=true" in step.hlo
-    print(hidden_share(in_layer_loops(moved(step, HOST))))
+    # A gradient's old sum arrives in the open. It is 2 of the 6 words of a parameter.
+    assert hidden_share(in_layer_loops(moved(step, HOST))) > 0.5
 
 
 @needs_extra

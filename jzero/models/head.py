@@ -63,7 +63,7 @@ def _with_gradients(
             return d_table + _product("dt,tv->dv", cpu_matmuls.transposed(x), errors), (total, d_x)
         return d_table + _product("tv,td->vd", errors, x), (total, d_x)
 
-    is_turned = cpu_matmuls.are_slow()
+    is_turned = cpu_matmuls.need_transposing()
     zeros = jnp.zeros(table.T.shape if is_turned else table.shape, jnp.float32)
     d_table, (totals, d_x) = lax.scan(chunk, zeros, (x, targets))
     return totals.sum(), (d_x, d_table.T if is_turned else d_table, jnp.zeros((), table.dtype))

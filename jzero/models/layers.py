@@ -45,8 +45,6 @@ class Dense(nn.Module):
 
         def product(kernel: jax.Array, factors: tuple, *inputs: jax.Array) -> jax.Array:
             x = self.activation(*inputs) if self.activation else inputs[0]
-            # As one matrix, or the CPU would transpose the result's gradient.
-            x = x.reshape(-1, width)
             y = x.astype(kernel.dtype) @ kernel
             if lora is not None and factors:
                 a, b = factors
@@ -56,7 +54,7 @@ class Dense(nn.Module):
         y = (_cheap(product) if self.activation else product)(kernel, factors, *inputs)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
-        return y.astype(inputs[0].dtype).reshape(*inputs[0].shape[:-1], self.features)
+        return y.astype(inputs[0].dtype)
 
 
 class Norm(nn.Module):

@@ -1,7 +1,8 @@
-"""Before JAX 0.12, the CPU has a fast matmul only for a left operand that sums along its last axes.
+"""The matmuls that make a weight's gradient, in the form that XLA's CPU backend runs fastest.
 
-A weight's gradient sums along the first, and takes over twice as long. So there the smaller operand
-is transposed for real, behind a barrier that keeps XLA from undoing it.
+They sum along the first axes. Given several such axes, XLA transposes an operand, so they become
+one. Before JAX 0.12 they also take over twice as long as a matmul that sums along the left operand's
+last axis. So there the smaller operand is transposed, behind a barrier that keeps it so.
 """
 
 import dataclasses
@@ -14,32 +15,33 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jzero.graph import Graph
+from jzero.graph import Graph, run_all
 from jzero.layout.mesh import is_on_cpu
 
 _FEWEST_TERMS = 128  # in each sum. With fewer, the transposes cost more than they save.
 
 
-def are_slow() -> bool:
+def need_transposing() -> bool:
     return is_on_cpu() and jax.__version_info__ < (0, 12)
 
 
 def transposed(matrix: jax.Array) -> jax.Array:
     """For the left of a matmul."""
-    return lax.optimization_barrier(matrix.T) if are_slow() else matrix.T
+    return lax.optimization_barrier(matrix.T) if need_transposing() else matrix.T
 
 
 def run_faster(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, with its matmuls outside loops rearranged."""
     graph = Graph(fn, *args)
-    graph.ops = [
+    ops = [
         dataclasses.replace(op, run=functools.partial(_matmul, **op.params))
         if op.name == "dot_general"
         else op
         for op in graph.ops
     ]
     given = dict(zip(graph.inputs, jax.tree.leaves(args), strict=True))
-    return graph.out_tree.unflatten(graph.compute(graph.outputs, given, effects=True))
+    known = run_all(ops, graph.constants | given)
+    return graph.out_tree.unflatten([known[value] for value in graph.outputs])
 
 
 def _matmul(a: jax.Array, b: jax.Array, dimension_numbers: Any, **options: Any) -> list[jax.Array]:
@@ -47,6 +49,11 @@ def _matmul(a: jax.Array, b: jax.Array, dimension_numbers: Any, **options: Any) 
     terms = math.prod(a.shape[axis] for axis in summed)
     if terms < _FEWEST_TERMS or sorted(summed) == list(range(a.ndim - len(summed), a.ndim)):
         return [lax.dot_general(a, b, dimension_numbers, **options)]
+    if summed == b_summed == tuple(range(len(summed))) and not batch:
+        a, b = (lax.collapse(x, 0, len(summed)) for x in (a, b))
+        summed = b_summed = (0,)
+    if not need_transposing():
+        return [lax.dot_general(a, b, ((summed, b_summed), (batch, b_batch)), **options)]
     if is_swapped := b.size < a.size:
         a, b, summed, b_summed, batch, b_batch = b, a, b_summed, summed, b_batch, batch
     free = [axis for axis in range(a.ndim) if axis not in (*batch, *summed)]
