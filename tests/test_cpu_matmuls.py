@@ -15,7 +15,15 @@ SIZES = {"a": 3, "b": 2, "c": 5, "s": 16, "t": 8, "u": 128}
 
 @pytest.mark.parametrize(
     "formula",
-    ["ua,uc->ac", "uc,ua->ca", "stc,tsa->ca", "stc,sta->ca", "buca,ub->bca", "ubc,abu->bca", "uac,u->ac"],
+    [
+        "ua,uc->ac",
+        "uc,ua->ca",
+        "stc,tsa->ca",
+        "stc,sta->ca",
+        "buca,ub->bca",
+        "ubc,abu->bca",
+        "uac,u->ac",
+    ],
 )
 def test_same_result_with_the_summed_axes_last(formula, monkeypatch):
     monkeypatch.setattr(cpu_matmuls, "need_transposing", lambda: True)

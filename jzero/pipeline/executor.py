@@ -165,7 +165,8 @@ class Executor:
         link, reverse = visit.link, visit.reverse
         if self._table.stages > 1:
             return _if_held(visit, functools.partial(work_of(visit).once, 0), loop)
-        is_one_of_many = len(self._links) > _FEW_SEGMENTS and link.gathers
+        is_copied = link.gathers or link.takes_rows(visit.shards)
+        is_one_of_many = len(self._links) > _FEW_SEGMENTS and is_copied
         reduces_beside_a_loop = reverse and loop.turn is not None and link.trained
         if reduces_beside_a_loop or (is_one_of_many and order.ignores_barriers()):
             return order.in_one_go(functools.partial(work_of(visit).once, 0), loop)
