@@ -73,8 +73,8 @@ def test_7b_under_zero_3_hides_its_traffic():
     _, bodies = hlo.computations(step.hlo)
     loops = [op for ops in bodies.values() for op in ops if op.source.endswith("layers1/while")]
     ops = [op for loop in loops if loop.kind == "while" for op in bodies[loop.callees[0]]]
-    copied = {x for op in ops if re.search("copy|transpose", op.name) for x in op.arrays}
-    assert copied and not {x.nbytes for x in copied} & {2 * 4096 * 4096, 2 * 4096 * 11008}
+    copied = " ".join(op.result for op in ops if re.search("copy|transpose", op.name))
+    assert copied and not re.search(r"\[(4096,4096|4096,11008|11008,4096)\]", copied)
 
 
 @needs_extra

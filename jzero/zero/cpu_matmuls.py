@@ -1,8 +1,8 @@
 """The matmuls that make a weight's gradient, in the form that XLA's CPU backend runs fastest.
 
 They sum along the first axes. Given several such axes, XLA transposes an operand, so they become
-one. Before JAX 0.12 they also take over twice as long as a matmul that sums along the left operand's
-last axis. So there the smaller operand is transposed, behind a barrier that keeps it so.
+one. Before JAX 0.12 they also take over twice as long as a matmul that sums along the left
+operand's last axis. So there the smaller operand is transposed, and a barrier keeps it so.
 """
 
 import dataclasses

@@ -1,0 +1,66 @@
+"""How much of a step's traffic XLA schedules beside a matmul on H100s, and the memory it plans.
+
+python benchmarks/gpu_overlap.py
+
+It needs the gpu-compiler extra, and no GPU.
+"""
+
+import time
+
+import jax
+import jax.numpy as jnp
+
+import jzero
+from jzero.gpu import compile_step
+from jzero.gpu.transfers import HOST, hidden_share, read_transfers
+
+LENGTH, GIB = 4096, 2**30
+USUAL = {
+    "zero": {"stage": 3},
+    "batch": {"micro": 2, "accumulation": 1},
+    "precision": {"dtype": "bf16"},
+    "recompute": "full",
+    "clip_norm": 1,
+}
+PIPELINE = {"pipeline": {"stages": 4}, "batch": {"micro": 1, "accumulation": 16}}
+ON_HOST = dict.fromkeys(("optimizer", "params", "gradients", "activations"), "cpu")
+CASES = {
+    "ZeRO-3": ("llama2-7b", 8, {}),
+    "ZeRO-3, overlap=False": ("llama2-7b", 8, {"overlap": False}),
+    "ZeRO-3, all offloaded": ("llama2-7b", 1, {"offload": ON_HOST}),
+    "4 stages, ZeRO-1": ("llama2-7b", 8, PIPELINE | {"zero": {"stage": 1}}),
+    "4 stages, tensor 4, ZeRO-3": ("llama2-70b", 64, PIPELINE | {"mesh": {"tensor": 4}}),
+}
+
+
+def main():
+    jax.config.update("jax_platforms", "cpu")
+    print(f"JAX {jax.__version__}")
+    for label, (name, gpus, settings) in CASES.items():
+        model, config = jzero.models.named(name), jzero.Config(**USUAL | settings)
+        rows = config.batch.micro * config.batch.accumulation * gpus
+        rows //= config.pipeline.stages * config.mesh.tensor
+        batch = {"input_ids": jax.ShapeDtypeStruct((rows, LENGTH), jnp.int32)}
+        start = time.perf_counter()
+        step = compile_step(model, model.init, batch, "h100", gpus, config)
+        seconds, transfers = time.perf_counter() - start, read_transfers(step.hlo)
+        print(f"{name} on {gpus}, {label}: {step.device_bytes / GIB:.1f} GiB, in {seconds:.0f} s")
+        groups = {
+            "gathers and reduce-scatters": ("all-gather", "reduce-scatter"),
+            "copies to and from the host": (HOST,),
+        }
+        shares = {
+            group: hidden_share(t for t in transfers if t.in_layer_loop and t.kind in kinds)
+            for group, kinds in groups.items()
+        }
+        shares["permutes"] = hidden_share(t for t in transfers if t.kind == "collective-permute")
+        for group, share in shares.items():
+            if share is not None:
+                print(f"  {share:.0%} of its {group} are beside a matmul")
+        if gpus > 1 and config.pipeline.stages == 1:
+            count = sum(leaf.size for leaf in jax.tree.leaves(model.param_shapes()))
+            print(f"  {sum(t.nbytes for t in transfers) / 2 / count:.2f} words a parameter")
+
+
+if __name__ == "__main__":
+    main()
