@@ -48,7 +48,7 @@ WRITTEN_AT = "written_at"  # the count of the last update that wrote the buffers
 _SERVER = "server_error"
 _BYTE = np.dtype("uint8")
 _MOST_UNITS = 24  # or an element whose frozen size is near zero would drown its block
-_MOST_LEAP = 4
+_MOST_LEAP = 4  # of a gradient in 0/1 Adam, in units of a worker's noise
 
 
 class Workers:
