@@ -60,6 +60,21 @@ def test_program_is_as_long_at_any_depth():
     assert length(11) == length(4)
 
 
+def test_numbered_parts_of_a_scanned_layer_stay_apart():
+    def layer(x, p):
+        return x + sum(jnp.tanh(x @ e["w"] + e["b"]) for e in p["experts"]), None
+
+    def scanned(params, batch, key):
+        return jax.lax.scan(layer, batch["x"], params)[0].sum()
+
+    engine = make_engine(scanned, optax.sgd(0.05))
+    state = engine.init(normal(0, {"experts": [{"w": (6, 64, 64), "b": (6, 64)}] * 11}))
+    engine.lower(state, {"x": np.zeros((8, 64), "f")})
+    assert sizes(engine) == [] and "(6 layers of" in repr(engine.layout)
+    engine.init(normal(0, [{"experts": (6, 64, 64), "router": (64, 6)}] * 11))
+    assert sizes(engine) == [11, 11]
+
+
 def by_layer(fn):
     return {name: dict.fromkeys("wb", fn(int(name[1:]))) for name in PARAMS}
 

@@ -6,6 +6,7 @@ slowly with each layer. A bundle's first leaf holds the stack, and the others ho
 
 import collections
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -23,18 +24,33 @@ FEWEST_LEAVES = 8
 def guess(tensors: Sequence[Tensor], apart: Container[str]) -> Bundles:
     """Leaves of one kind whose paths differ only in numbers. Those in `apart` stay so.
 
-    A wrong guess costs a copy of the gradient's shards, and never changes the result.
+    A wrong guess costs memory, and never changes the result.
     """
     alike = collections.defaultdict(list)
     for leaf, tensor in enumerate(tensors):
         if tensor.path not in apart and tensor.parameter.layer_size > 1:
             pattern = dataclasses.replace(tensor, path=re.sub(r"\d+", "", tensor.path))
             alike[pattern].append((list(map(int, re.findall(r"\d+", tensor.path))), leaf))
-    return worthwhile([[leaf for _, leaf in sorted(own)] for own in alike.values()])
+    groups = worthwhile([[leaf for _, leaf in sorted(own)] for own in alike.values()])
+    return tuple(own for own in groups if not _may_be_scanned([tensors[i] for i in own], tensors))
 
 
 def worthwhile(groups: Sequence[Sequence[int]]) -> Bundles:
     return tuple(tuple(own) for own in groups if len(own) >= FEWEST_LEAVES)
+
+
+def _may_be_scanned(alike: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
+    """A scan over a bundled leaf could not be cut.
+
+    The numbers may count parts of a layer, such as experts, and the first axis the layers. All
+    leaves that go by one number then have the same first axis.
+    """
+    paths = [tensor.path for tensor in alike]
+    common = os.path.commonprefix(paths)  # noqa: RUF071
+    number = re.split(r"\D", paths[0].removeprefix(common))[0]
+    part = re.compile(re.escape(common + number) + r"(?!\d)")
+    shapes = [tensor.parameter.shape for tensor in tensors if part.match(tensor.path)]
+    return len({shape[:1] for shape in shapes}) == 1 and max(map(len, shapes)) > 2
 
 
 def join(items: Any, bundles: Bundles, stack: Callable[[list[Any]], Any]) -> Any:
