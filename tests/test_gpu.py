@@ -137,6 +137,13 @@ def test_7b_with_everything_offloaded_fits_a_16_gb_card():
 
 
 @needs_extra
+def test_without_accumulation_the_layers_copies_are_all_hidden():
+    offload, batch = offloaded("cpu", 3, activations="cpu"), {"micro": 1, "accumulation": 1}
+    step = plan(jzero.models.named("llama2-7b"), offload=offload, batch=batch)
+    assert hidden_share(in_layer_loops(moved(step, HOST))) >= 0.9
+
+
+@needs_extra
 def test_offload_in_a_pipeline_with_tensor_parallelism_and_fp16():
     model = jzero.models.named("llama2-70b")
     settings = {"pipeline": {"stages": 4}, "mesh": {"tensor": 2}, "precision": {"dtype": "fp16"}}

@@ -133,6 +133,14 @@ def test_law(optimizer, stage, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("stage", "overlap"), [(1, False), (3, True)])
+def test_law_where_offloaded_gradients_are_written_and_not_summed(stage, overlap):
+    """With one micro-batch. A tied or shared weight still has several terms."""
+    chain, params = random_model(random.Random(0), least_layers=2)
+    settings = {"stage": stage, "offload": {"gradients": "cpu"}, "overlap": overlap}
+    assert_law(chain, params, OPTIMIZERS["sgd"], regression_batches(4), 2, 2, **settings)
+
+
 # (stages, replicas, shard, tensor)
 MESHES = [
     (2, 1, 4, 1),

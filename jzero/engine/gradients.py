@@ -1,5 +1,6 @@
 """The loss and its gradient over the whole mesh, from one device's shards and rows."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,7 +59,8 @@ class Passes:
 
     def backward(self, scale: jax.Array) -> tuple[Terms, Gradients]:
         """The loss, and `scale` times its gradient, tiled like the optimizer state."""
-        reduction = DenseReduction(self._exchange.tensors, self._exchange.home, self._sums)
+        tensors, home = self._exchange.tensors, self._exchange.home
+        reduction = DenseReduction(tensors, home, self._sums, self._one_term())
         # Starting from scale / count, rather than dividing at the end, keeps fp16 sums in range.
         totals, counts = self._ahead()
         d_totals = scale * weights_of(counts)
@@ -90,6 +92,15 @@ class Passes:
             "loss of the whole batch, make batch.micro a device's whole share of it."
         )
         return True
+
+    def _one_term(self) -> set[int]:
+        """The leaves whose gradient is one term, from one segment and one micro-batch."""
+        if self._count > 1 or self._partition.stages > 1:
+            return set()
+        terms = collections.Counter[int]()
+        for link in self._links:
+            terms.update({leaf: link.uses(leaf) for leaf in link.trained})
+        return {leaf for leaf, count in terms.items() if count == 1}
 
     def _run_whole(self, weights: Sequence[Any], batch: PyTree, key: Key) -> Terms:
         carry: Any = None

@@ -113,7 +113,7 @@ class Placement:
         passes = run.accumulation
         trips = {
             "parameters": 2 * passes + 1,
-            "gradients": 2 * passes + 3,
+            "gradients": 2 * passes + 3 if passes > 1 else 3,  # a lone term is only written
             "optimizer": 2,
             "activations": 2 * passes * pipeline.all_chunks / pipeline.stages / slots,
         }

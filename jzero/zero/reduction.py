@@ -1,12 +1,13 @@
 """How gradients add up over micro-batches and devices."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 
+from jzero.layout import windows
 from jzero.layout.layout import Tensor
 from jzero.layout.mesh import REPLICA, SHARD
 from jzero.layout.tiling import Memory, Tiling
@@ -37,10 +38,17 @@ class DenseReduction:
     tensors: Sequence[Tensor]
     home: Callable[[int], int]  # leaves on different stages may share one sum
     over_devices: Sums
+    one_term: Container[int]  # leaves for which `add` is called just once for each row
+
+    def _overwrites(self, leaf: int) -> bool:
+        """On the host, a sum would cost a trip to clear it and another to read it."""
+        return leaf in self.one_term and self.tensors[leaf].gradient.memory is Memory.HOST
 
     def start(self) -> Gradients:
         return {
-            leaf: shards.zeros(tensor.gradient, tensor.grad_dtype)
+            leaf: (shards.empty if self._overwrites(leaf) else shards.zeros)(
+                tensor.gradient, tensor.grad_dtype
+            )
             for leaf, tensor in enumerate(self.tensors)
             if tensor.trainable and self.home(leaf) == leaf
         }
@@ -56,8 +64,10 @@ class DenseReduction:
         sums = dict(sums)
         for leaf, gradient in (new | self._sum(self.over_devices.within_group, sharded)).items():
             home, tiling, window = self.home(leaf), self.tensors[leaf].gradient, Window(rows[leaf])
-            total = shards.read(sums[home], tiling, window)
-            total += gradient.astype(total.dtype).reshape(total.shape)
+            shape = windows.shape_of(tiling.local_shape, tiling, window)
+            total = gradient.astype(sums[home].dtype).reshape(shape)
+            if not self._overwrites(leaf):
+                total = shards.read(sums[home], tiling, window) + total
             sums[home] = shards.write(sums[home], tiling, window, total)
         return sums
 

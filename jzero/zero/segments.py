@@ -70,6 +70,10 @@ class ShardedLink:
         output = self._link.checked(weights, tensor_axis.replicated(carry), batch, key)
         return tensor_axis.replicated(output)
 
+    def uses(self, leaf: int) -> int:
+        """How often a pass reads each part of it."""
+        return 1 if leaf in self._link.stacked else self.layers or 1
+
     def row_of(self, leaf: int, layer: Layer) -> Any:
         """Where this device has `layer` of a stack. None for a leaf that is read whole."""
         if leaf not in self._link.stacked:
