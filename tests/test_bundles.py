@@ -12,6 +12,7 @@ from reference import (
     assert_close,
     assert_law,
     compiled_bytes,
+    every_leaf_loss,
     make_engine,
     normal,
     offloaded,
@@ -86,6 +87,21 @@ def scaled_by(scale):
 def over_largest(grads):
     largest = jax.tree.reduce(jnp.maximum, jax.tree.map(lambda g: abs(g).max(), grads))
     return jax.tree.map(lambda _: 0.05 / largest, grads)
+
+
+def drawn(grad):
+    key = jax.random.fold_in(jax.random.key(0, impl="rbg"), (grad > 0).sum())
+    return 0.05 * jax.random.uniform(key)
+
+
+def on_host(grad):
+    return jax.pure_callback(np.tanh, jax.ShapeDtypeStruct((), "float32"), abs(grad).max())
+
+
+@pytest.mark.parametrize("rate", [drawn, on_host])
+def test_what_vmap_would_change_runs_for_each_leaf(rate):
+    optimizer = scaled_by(functools.partial(jax.tree.map, rate))
+    assert_law(every_leaf_loss, normal(0, [(5,)] * 3), optimizer, BATCHES[:1], devices=2)
 
 
 ADAM = optax.adam(0.01, eps=1e-3)

@@ -11,7 +11,7 @@ from jzero.cutting.jaxprs import contents
 from jzero.graph import Op, Value
 from jzero.layout.bundles import worthwhile
 from jzero.layout.layout import Bundles
-from jzero.zero.dataflow import Dataflow, Kind, group
+from jzero.zero.dataflow import ELEMENTWISE, REDUCTIONS, Dataflow, Kind, group
 
 _FOLDS: dict[str, Callable[..., jax.Array]] = {
     "add": jnp.sum,
@@ -20,6 +20,8 @@ _FOLDS: dict[str, Callable[..., jax.Array]] = {
     "and": jnp.bitwise_and.reduce,
     "or": jnp.bitwise_or.reduce,
 }
+# Under `vmap`, others may fail, as a callback does, or give other numbers, as "rbg" keys do.
+_STACKABLE = ELEMENTWISE | REDUCTIONS | {"broadcast_in_dim", "reshape", "squeeze"}
 
 
 class Alike:
@@ -62,7 +64,8 @@ class Alike:
         owners = set(owned.values())
         can_fold = op.name in _FOLDS and not op.outputs[0].shape
         goes_on = can_fold and any(self._is_part_of(op, value) for value in op.inputs)
-        is_joint = len(owners) > 1 or goes_on or op.has_effects
+        most_owners = 1 if op.name in _STACKABLE else 0
+        is_joint = len(owners) > most_owners or goes_on or op.has_effects
         if is_joint and can_fold:
             self._folds[op.outputs[0]] = op
         if is_joint or kind not in (Kind.SLICED, Kind.REDUCE):
