@@ -46,6 +46,14 @@ def test_overlap_sends_one_more_layer_in_each_pass():
     assert overlapped / plain == pytest.approx((LAYERS + 1) / LAYERS, rel=0.01)
 
 
+def test_zero_bubble_gathers_no_weights_that_its_last_pass_does_not_read():
+    plain, split = (
+        traffic(pipeline={"stages": 2, "schedule": schedule}).by_axis["shard"]
+        for schedule in ("1f1b", "zero_bubble")
+    )
+    assert split == pytest.approx(plain, rel=0.01)
+
+
 @pytest.mark.parametrize("stages", [1, 2])
 def test_what_xla_adds_over_tensor_is_counted(stages):
     def layer(p, x, batch, key):

@@ -95,11 +95,12 @@ class SplitBackward:
     def __init__(self, pullback: Pullback) -> None:
         self._graph = graph = Graph(pullback.backward, *pullback.backward_args)
         weights, saved, batch, self._d_output = graph.in_tree.unflatten(graph.inputs)
-        self._given = jax.tree.leaves((weights, saved, batch))
         self._d_weights, self._d_carry = graph.out_tree.unflatten(graph.outputs)
         first = {value for op in graph.needed_for(self._d_carry) for value in op.outputs}
         first = first & graph.downstream_of([*saved, *self._d_output]) | set(self._d_output)
-        second = (value for op in graph.needed_for(self._d_weights, first) for value in op.inputs)
+        second = [value for op in graph.needed_for(self._d_weights, first) for value in op.inputs]
+        self.rereads = [weight in second for weight in weights]  # those that `to_weights` takes
+        self._given = jax.tree.leaves((_pick(weights, self.rereads), saved, batch))
         self._handed = [v for v in dict.fromkeys([*second, *self._d_weights]) if v in first]
         self.handed = _shapes(self._handed)
 

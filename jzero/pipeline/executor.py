@@ -294,15 +294,15 @@ class GradientExecutor(Executor):
     def _weights(self, visit: Visit) -> LayerWork:
         if visit.link.is_last:
             return LayerWork([], lambda _, loop: (loop, []))
+        split = self._splits[visit.link.position]
 
         def compute(
             _: Any, loop: Loop, weights: Arrays, saved: Arrays, handed: Arrays
         ) -> _Computed:
-            split = self._splits[visit.link.position]
             return loop, [split.to_weights(weights, saved, visit.job.batch, handed)]
 
-        reads = visit.weights(), visit.get(self._saved, "saved"), visit.get(self._handed, "handed")
-        return LayerWork(reads, compute, [self._add(visit)])
+        stashed = visit.get(self._saved, "saved"), visit.get(self._handed, "handed")
+        return LayerWork([visit.weights(split.rereads), *stashed], compute, [self._add(visit)])
 
     def _add(self, visit: Visit) -> Move:
         link = visit.link

@@ -1,6 +1,7 @@
 """What the executor's loop carries, and what one pass over a segment reads and writes."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -66,10 +67,11 @@ class Visit(NamedTuple):
     def key(self, step: Any) -> Key:
         return self.link.key(self.job.key, self.layer(step))
 
-    def weights(self) -> Move:
-        return Move(
-            lambda step, _: self.link.weights(self.shards, self.layer(step)), self.link.fetches
-        )
+    def weights(self, wanted: Sequence[bool] | None = None) -> Move:
+        def get(step: Any, _: Loop) -> Arrays:
+            return self.link.weights(self.shards, self.layer(step), wanted)
+
+        return Move(get, self.link.fetches)
 
     def get(self, stash: Stash, field: _Stashed) -> Move:
         def get(step: Any, loop: Loop) -> Arrays:

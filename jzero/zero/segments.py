@@ -1,6 +1,7 @@
 """A segment that gathers its own weights from this device's shards."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import jax
@@ -80,8 +81,9 @@ class ShardedLink:
             return None
         return layer.row if self._tensors[leaf].parameter.by_stage else layer.number
 
-    def weights(self, shards: Shards, layer: Layer) -> Arrays:
-        apart = {i: shards[i] for i in self._link.leaves if isinstance(shards[i], Apart)}
+    def weights(self, shards: Shards, layer: Layer, wanted: Sequence[bool] | None) -> Arrays:
+        leaves = list(compress(self._link.leaves, repeat(True) if wanted is None else wanted))
+        apart = {i: shards[i] for i in leaves if isinstance(shards[i], Apart)}
         picked = read_layers(apart, layer.number)
 
         def own(leaf: int) -> jax.Array:
@@ -91,7 +93,7 @@ class ShardedLink:
             part = read(shards[leaf], self._tensors[leaf].parameter, Window(row))
             return part if row is None else part[0]
 
-        return self._gather({leaf: own(leaf) for leaf in self._link.leaves})
+        return self._gather({leaf: own(leaf) for leaf in leaves})
 
     def key(self, key: Key, layer: Layer) -> Key:
         return self._link.key_for(key, layer.number if self.layers else None)
