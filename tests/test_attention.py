@@ -106,6 +106,7 @@ def fused_calls(monkeypatch):
 
     def stand_in(q, *args, implementation, **options):
         assert implementation == "cudnn"
+        assert "mask" not in options or len(options["mask"]) == len(q)  # as in the trial
         calls.append((q.shape, "mask" in options))
         return real(q, *args, **options)
 
@@ -135,6 +136,11 @@ def test_law_with_the_fused_kernel(fused_calls):
 def trace(model, params):
     engine = make_engine(model, devices=1)
     engine.lower(engine.init(jax.eval_shape(lambda: params)), {"input_ids": SEGMENTS})
+
+
+def test_a_sliding_window_reaches_the_fused_kernel_as_a_mask(fused_calls):
+    trace(*tiny(sliding_window=5))
+    assert set(fused_calls) == {((ROWS, LENGTH, 4, 8), True)}
 
 
 @pytest.mark.parametrize("changes", [{}, {"cudnn": False}, {"attention_dropout": 0.1}], ids=str)

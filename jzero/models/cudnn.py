@@ -54,6 +54,8 @@ def _fused(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight) -> jax.Array:
     if not sight.is_masked:
         return causal()
     visible = sight.mask(jnp.arange(q.shape[1]), 1)
+    # A mask that the rows share, as a sliding window's, would be another call than the one tried.
+    visible = jnp.broadcast_to(visible, (len(q), *visible.shape[1:]))
     sees = visible.any(-1, keepdims=True)
     # A token that sees nothing could get a NaN for its gradient. Its result is dropped.
     return jnp.where(sees.swapaxes(1, 2), causal(mask=visible | ~sees), 0)
