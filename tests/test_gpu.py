@@ -103,6 +103,9 @@ def test_70b_fits_64_gpus_with_pipeline_tensor_parallelism_and_zero():
     assert time.process_time() - start < 5 * 60
     assert step.device_bytes < step.card_bytes
     assert all(moved(step, kind) for kind in ("collective-permute", "all-reduce", "reduce-scatter"))
+    # In fp32 there are only a few numbers for each token of the loss.
+    sums = moved(step, "all-reduce")
+    assert size_of(each for each in sums if "f32" in each.dtypes) < 0.01 * size_of(sums)
 
 
 @needs_extra
@@ -132,7 +135,7 @@ def test_7b_with_everything_offloaded_fits_a_16_gb_card():
     assert saved <= beyond_the_layout(step, Memory.HOST) < 1.1 * saved
     assert (step.host_bytes - saved) / count(model) <= 18.5
     assert "is_scheduled=true" in step.hlo
-    # A gradient's old sum arrives in the open. It is 2 of the 6 words of a parameter.
+    # A gradient's old sum arrives in the open, and on this card the forward pass's weights do too.
     assert hidden_share(in_layer_loops(moved(step, HOST))) > 0.5
 
 

@@ -58,11 +58,14 @@ def _with_gradients(
         errors = jnp.exp(logits - log_total[:, None]) - is_right
         errors = jnp.where(counts[:, None], _LIFT * errors, 0).astype(table.dtype)
         total = jnp.sum(jnp.where(counts, log_total - right, 0))
-        d_x = _product("tv,vd->td", errors, table)
+        d_x = _product("tv,vd->td", errors, table, preferred_element_type=summed_in)
         if is_turned:
             return d_table + _product("dt,tv->dv", cpu_matmuls.transposed(x), errors), (total, d_x)
         return d_table + _product("tv,td->vd", errors, x), (total, d_x)
 
+    # The devices of `tensor` add up their parts of d_x. Lifted, it could overflow fp16.
+    is_narrow = tensor_axis.is_in_use() and table.dtype == jnp.bfloat16
+    summed_in = table.dtype if is_narrow else jnp.float32
     is_turned = cpu_matmuls.need_transposing()
     zeros = jnp.zeros(table.T.shape if is_turned else table.shape, jnp.float32)
     d_table, (totals, d_x) = lax.scan(chunk, zeros, (x, targets))

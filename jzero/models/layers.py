@@ -87,9 +87,17 @@ def dropout(module: nn.Module, x: jax.Array, rate: float) -> jax.Array:
     return jnp.where(keep, x / (1 - rate), 0)
 
 
+@jax.custom_jvp
 def lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
-    # Through fp32, since the gradient of a frequent token is a long sum.
-    return table.astype(jnp.float32)[ids].astype(table.dtype)
+    return table[ids]
+
+
+@lookup.defjvp
+def _lookup_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    # Through fp32, since the gradient of a frequent token is a long sum. The rows themselves are
+    # not, or those of a table that is split over `tensor` would travel in fp32.
+    table, ids = primals
+    return table[ids], tangents[0].astype(jnp.float32)[ids].astype(table.dtype)
 
 
 class Cache(NamedTuple):
