@@ -8,6 +8,10 @@ It takes every GPU that CUDA_VISIBLE_DEVICES shows, and needs Linux and an Amper
 The contenders run one after another, each in processes of its own, from the same random weights
 and on the same batches. One that does not fit is reported as such.
 
+The TFLOP/s leave out recomputation, and count attention without its causal mask. Beside a figure
+that halves attention, compare tokens/s. Under offload, jzero and PyTorch keep the weights,
+gradients and moments on the host, and hand-written JAX only the moments.
+
 It has not run on a GPU yet. This runs the same code on two CPU devices, at tiny sizes:
 
     python benchmarks/gpu_speed.py --peers peers --cpu --eager
