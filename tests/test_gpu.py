@@ -19,6 +19,7 @@ from jzero.gpu.transfers import HOST, hidden_share, read_transfers
 from jzero.layout.tiling import Memory
 
 GIB, LENGTH = 2**30, 2048
+MORE_COPIES = ["xla_gpu_experimental_parallel_async_compute_limit=32"]
 needs_extra = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the gpu-compiler extra"
 )
@@ -129,7 +130,9 @@ def test_large_model_fits_one_h100(name, stage):
 @needs_extra
 def test_7b_with_everything_offloaded_fits_a_16_gb_card():
     model = jzero.models.named("llama2-7b")
-    step = plan(model, "t4", offload=offloaded("cpu", 3, activations="cpu"))
+    step = plan(
+        model, "t4", offload=offloaded("cpu", 3, activations="cpu"), xla_options=MORE_COPIES
+    )
     assert step.device_bytes < step.card_bytes < 16e9
     saved = model.layers * LENGTH * model.width * 2
     assert saved <= beyond_the_layout(step, Memory.HOST) < 1.1 * saved
@@ -140,10 +143,12 @@ def test_7b_with_everything_offloaded_fits_a_16_gb_card():
 
 
 @needs_extra
-def test_without_accumulation_the_layers_copies_are_all_hidden():
-    offload, batch = offloaded("cpu", 3, activations="cpu"), {"micro": 1, "accumulation": 1}
-    step = plan(jzero.models.named("llama2-7b"), offload=offload, batch=batch)
-    assert hidden_share(in_layer_loops(moved(step, HOST))) >= 0.9
+@pytest.mark.parametrize(("options", "least"), [([], 0.5), (MORE_COPIES, 0.9)])
+def test_copies_to_and_from_the_host_travel_beside_the_layers(options, least):
+    offload, batch = offloaded("cpu", 3, activations="cpu"), {"micro": 2, "accumulation": 1}
+    model = jzero.models.named("llama2-7b")
+    step = plan(model, length=4096, offload=offload, batch=batch, xla_options=options)
+    assert hidden_share(in_layer_loops(moved(step, HOST))) >= least
 
 
 @needs_extra

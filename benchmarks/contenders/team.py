@@ -60,6 +60,9 @@ class Team:
             process.kill()
             process.communicate()
         self._processes = []
+        # Such as that cuDNN's kernel failed its trial, which would explain a slow figure.
+        for text in re.findall(r"JzeroWarning: (.*)", self._log.read_text(errors="replace")):
+            print(f"{self.task.name} warns: {text}", file=sys.stderr)
         self._folder.cleanup()
 
     def run(self, steps):

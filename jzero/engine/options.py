@@ -20,9 +20,8 @@ _FOR_OVERLAP = {
     "xla_gpu_all_gather_combine_threshold_bytes": 2**29,
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**29,
 }
-# Copies in flight: enough for the weights, gradients and activations of a layer. XLA allows 2, and
-# NVIDIA's runs with offload raise it. A copy waits for no other device, so it cannot deadlock.
-_FOR_OFFLOAD_OVERLAP = {"xla_gpu_experimental_parallel_async_compute_limit": 32}
+# Copies in flight. XLA allows 2. More would hide more, but 8 is what NVIDIA has run on hardware.
+_FOR_OFFLOAD_OVERLAP = {"xla_gpu_experimental_parallel_async_compute_limit": 8}
 
 
 def compiler_options(mesh: Mesh, config: Config) -> dict[str, Any]:

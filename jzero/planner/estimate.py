@@ -12,7 +12,7 @@ from jzero.layout.layout import Tensor
 from jzero.layout.mesh import AXES, PIPE, REPLICA, SHARD, TENSOR
 from jzero.pipeline.exchange import Exchange
 from jzero.pipeline.layer_loop import FEWEST_OVERLAPPED
-from jzero.pipeline.partition import partition
+from jzero.pipeline.partition import Share, partition
 from jzero.pipeline.schedules import make_table
 from jzero.planner.anatomy import Anatomy, Needs
 from jzero.planner.machine import GB, Machine
@@ -153,7 +153,7 @@ class Placement:
         """What the hungriest segment holds in its backward pass. The factors are rules of thumb."""
         tensor, offload = self._sizes[TENSOR], run.offload
         layers = self._layer_bytes(offload.params != "none", offload.gradients != "none")
-        extras = self._in_flight(run, needs, layers)
+        extras = self._in_flight(run, needs)
         each = zip(layers, needs, self._anatomy.needs("none", run.micro), extras, strict=True)
         # The largest activation and its gradient are gone before the weights' gradient is whole.
         hungriest = max(
@@ -166,23 +166,26 @@ class Placement:
         )
         # The update has a slice of four arrays at work, and the next on their way.
         slices = min(8 * offload.slice_mib * 2**20, max(map(sum, layers)))
-        return hungriest + slices * (offload.optimizer != "none")
+        return max(hungriest, slices * (offload.optimizer != "none"))
 
-    def _in_flight(self, run: Run, needs: list[Needs], layers: list[list[float]]) -> list[float]:
-        """For each segment: what overlap holds of the next layer and the last."""
+    def _in_flight(self, run: Run, needs: list[Needs]) -> list[float]:
+        """For each segment: what overlap holds of the next layer or the last."""
         stage, offload = self.config.zero.stage * (self._sizes[SHARD] > 1), run.offload
         fetches, sends = (
             stage == 3 or offload.params != "none",
             stage >= 2 or offload.gradients != "none",
         )
-        saves = offload.activations != "none"
-        return [
-            (self.config.overlap is not False and max(share.counts) >= FEWEST_OVERLAPPED)
-            * (fetches * brought + sends * gradient + saves * own.kept(self._sizes[TENSOR]))
-            for share, own, (brought, gradient) in zip(
-                self._partition.shares, needs, layers, strict=True
-            )
-        ]
+        saves, tensor = offload.activations != "none", self._sizes[TENSOR]
+
+        def held(share: Share, own: Needs, layer: list[float]) -> float:
+            weights, gradient = layer
+            moved = max(fetches * weights, sends * gradient) + saves * own.kept(tensor)
+            is_on = self.config.overlap is not False and max(share.counts) >= FEWEST_OVERLAPPED
+            # With two layers in a round, the second starts before the first is done.
+            return moved + own.largest / tensor if is_on and moved else 0
+
+        layers = self._layer_bytes(offload.params != "none", False)
+        return list(map(held, self._partition.shares, needs, layers))
 
     def _between_gpus(self, run: Run, needs: list[Needs]) -> dict[str, float]:
         sizes, stage, passes = self._sizes, self.config.zero.stage, run.accumulation
