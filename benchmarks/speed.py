@@ -126,7 +126,7 @@ def main():
     add("--sides", nargs="+", choices=sides, default=sides, help="beside hand-written JAX")
     add("--modes", nargs="+", choices=MODES, default=MODES, help="large is ZeRO-3 at ten times")
     add("--rounds", type=int, default=10)
-    add("--large-rounds", type=int, default=3)
+    add("--large-rounds", type=int, default=10)
     args = parser.parse_args()
     python = peers_python(args.peers)
     if set(args.sides) != {"jzero"} and not python:
