@@ -25,15 +25,20 @@ USUAL = {
 PIPELINE = {"pipeline": {"stages": 4}, "batch": {"micro": 1, "accumulation": 16}}
 STATE_ON_HOST = {"optimizer": "cpu", "params": "cpu"}
 ON_HOST = STATE_ON_HOST | {"gradients": "cpu", "activations": "cpu"}
-MORE_COPIES = {"xla_options": ["xla_gpu_experimental_parallel_async_compute_limit=32"]}
+MORE_COPIES = {
+    "overlap": True,
+    "xla_options": ["xla_gpu_experimental_parallel_async_compute_limit=32"],
+}
 TWICE = {"batch": {"micro": 2, "accumulation": 2}}
 CASES = {
     "ZeRO-3": ("llama2-7b", 8, {}),
     "ZeRO-3, overlap=False": ("llama2-7b", 8, {"overlap": False}),
     "ZeRO-3, weights offloaded": ("llama2-7b", 1, {"offload": STATE_ON_HOST}),
     "ZeRO-3, all offloaded": ("llama2-7b", 1, {"offload": ON_HOST}),
-    "the same, with 32 copies in flight": ("llama2-7b", 1, {"offload": ON_HOST} | MORE_COPIES),
-    "that, with 2 micro-batches": ("llama2-7b", 1, {"offload": ON_HOST} | MORE_COPIES | TWICE),
+    "the same, with 2 micro-batches": ("llama2-7b", 1, {"offload": ON_HOST} | TWICE),
+    "all offloaded, overlap=True": ("llama2-7b", 1, {"offload": ON_HOST, "overlap": True}),
+    "that, with 32 copies in flight": ("llama2-7b", 1, {"offload": ON_HOST} | MORE_COPIES),
+    "ZeRO-3, all offloaded from 8": ("llama2-7b", 8, {"offload": ON_HOST}),
     "4 stages, ZeRO-1": ("llama2-7b", 8, PIPELINE | {"zero": {"stage": 1}}),
     "4 stages, tensor 4, ZeRO-3": ("llama2-70b", 64, PIPELINE | {"mesh": {"tensor": 4}}),
 }

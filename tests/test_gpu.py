@@ -19,7 +19,10 @@ from jzero.gpu.transfers import HOST, hidden_share, read_transfers
 from jzero.layout.tiling import Memory
 
 GIB, LENGTH = 2**30, 2048
-MORE_COPIES = ["xla_gpu_experimental_parallel_async_compute_limit=32"]
+MORE_COPIES = {
+    "overlap": True,
+    "xla_options": ["xla_gpu_experimental_parallel_async_compute_limit=32"],
+}
 needs_extra = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the gpu-compiler extra"
 )
@@ -74,7 +77,8 @@ def test_7b_under_zero_3_hides_its_traffic():
     _, bodies = hlo.computations(step.hlo)
     loops = [op for ops in bodies.values() for op in ops if op.source.endswith("layers1/while")]
     ops = [op for loop in loops if loop.kind == "while" for op in bodies[loop.callees[0]]]
-    copied = " ".join(op.result for op in ops if re.search("copy|transpose", op.name))
+    # A matmul is named after its last operation, as in gemm_fusion_transpose.
+    copied = " ".join(op.result for op in ops if re.match("(?!gemm).*(copy|transpose)", op.name))
     assert copied and not re.search(r"\[(4096,4096|4096,11008|11008,4096)\]", copied)
 
 
@@ -130,24 +134,21 @@ def test_large_model_fits_one_h100(name, stage):
 @needs_extra
 def test_7b_with_everything_offloaded_fits_a_16_gb_card():
     model = jzero.models.named("llama2-7b")
-    step = plan(
-        model, "t4", offload=offloaded("cpu", 3, activations="cpu"), xla_options=MORE_COPIES
-    )
+    step = plan(model, "t4", offload=offloaded("cpu", 3, activations="cpu"))
     assert step.device_bytes < step.card_bytes < 16e9
     saved = model.layers * LENGTH * model.width * 2
     assert saved <= beyond_the_layout(step, Memory.HOST) < 1.1 * saved
     assert (step.host_bytes - saved) / count(model) <= 18.5
     assert "is_scheduled=true" in step.hlo
-    # A gradient's old sum arrives in the open, and on this card the forward pass's weights do too.
-    assert hidden_share(in_layer_loops(moved(step, HOST))) > 0.5
+    assert hidden_share(in_layer_loops(moved(step, HOST))) > 0.8
 
 
 @needs_extra
-@pytest.mark.parametrize(("options", "least"), [([], 0.5), (MORE_COPIES, 0.9)])
-def test_copies_to_and_from_the_host_travel_beside_the_layers(options, least):
+@pytest.mark.parametrize(("settings", "least"), [({}, 0.85), (MORE_COPIES, 0.95)])
+def test_copies_to_and_from_the_host_travel_beside_the_layers(settings, least):
     offload, batch = offloaded("cpu", 3, activations="cpu"), {"micro": 2, "accumulation": 1}
     model = jzero.models.named("llama2-7b")
-    step = plan(model, length=4096, offload=offload, batch=batch, xla_options=options)
+    step = plan(model, length=4096, offload=offload, batch=batch, **settings)
     assert hidden_share(in_layer_loops(moved(step, HOST))) >= least
 
 

@@ -28,7 +28,9 @@ class Config(Section):
         "none", "What the backward pass computes again: nothing, all but matmul outputs, or all."
     )
     overlap: bool | None = setting(
-        None, "Move the next and the last layer's data while this one computes. Default: on GPUs."
+        None,
+        "Move the next and the last layer's data while this one computes. Default: on GPUs, in "
+        "passes that gather or reduce-scatter.",
     )
     xla_options: tuple[str, ...] = setting(
         (), "Options for compiling the step, each as name=value. They win over jzero's own."

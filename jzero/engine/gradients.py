@@ -111,8 +111,8 @@ class Passes:
     def _arguments(self, schedule: str) -> tuple[Any, ...]:
         partition = self._partition
         table = make_table(schedule, partition.stages, partition.chunks, self._count)
-        overlaps = not is_on_cpu() if self._config.overlap is None else self._config.overlap
-        return self._links, partition, table, self._shards, self._batches, self._keys, overlaps
+        overlap = bool(self._config.overlap) if is_on_cpu() else self._config.overlap
+        return self._links, partition, table, self._shards, self._batches, self._keys, overlap
 
     def _ahead(self) -> tuple[Any, jax.Array]:
         """Each term's total and count over the global batch, before the backward pass needs them.

@@ -61,9 +61,9 @@ class Executor:
         shards: Shards,
         batches: PyTree,
         keys: Key,
-        overlaps: bool,
+        overlap: bool | None,
     ) -> None:
-        self._overlaps = overlaps
+        self._overlap = overlap
         self._links, self._shares, self._table = links, partition.shares, table
         self._shards, self._items = shards, (batches, keys)
         self._item = jax.eval_shape(lambda items: jax.tree.map(lambda x: x[0], items), self._items)
@@ -90,7 +90,7 @@ class Executor:
         own = {kind: row[lax.axis_index(PIPE)] for kind, row in rows.items()}
         if self._table.stages == 1:
             return self._work(own, loop), None
-        if not self._overlaps or order.needs_turns():
+        if self._overlap is False or order.needs_turns():
             # As one operation, so that no permute makes the stages meet halfway through a tick.
             loop = self._if_busy(own, loop)
             carries, d_carries = self._sent(loop.carries, 1), self._sent(loop.d_carries, -1)
@@ -153,7 +153,7 @@ class Executor:
         work, position = work_of(visit), visit.link.position
         scope = jax.named_scope(f"{LAYERS_SCOPE}{position}")
         is_long = max(self._shares[position].counts) >= FEWEST_OVERLAPPED
-        if not (self._overlaps and work.travels and is_long):
+        if not (is_long and work.overlaps(self._overlap)):
             with scope:
                 return lax.fori_loop(0, visit.layers, work.once, loop)
         run = scope(functools.partial(work.overlapped, visit.layers))
@@ -316,4 +316,5 @@ class GradientExecutor(Executor):
             sums = self._reduction.add(loop.sums, new, rows)
             return _with(loop, sums=sums, turn=order.next_turn(loop.turn))
 
-        return Move(add, any(map(self._reduction.moves, link.trained)))
+        scatters = any(self._reduction.tensors[leaf].gradient.over for leaf in link.trained)
+        return Move(add, any(map(self._reduction.moves, link.trained)), scatters)

@@ -25,6 +25,7 @@ class Move(NamedTuple):
 
     run: Callable[..., Any]
     travels: bool  # between devices, or to or from the host
+    is_collective: bool = False
 
 
 class LayerWork(NamedTuple):
@@ -33,9 +34,12 @@ class LayerWork(NamedTuple):
     compute: Callable[..., tuple[PyTree, Sequence[PyTree]]]
     writes: Sequence[Move] = ()
 
-    @property
-    def travels(self) -> bool:
-        return any(move.travels for move in (*self.reads, *self.writes))
+    def overlaps(self, setting: bool | None) -> bool:
+        """Without collectives, XLA hides more copies in the plain loop, and in less memory."""
+        moves = (*self.reads, *self.writes)
+        if setting is None:
+            return any(move.is_collective for move in moves)
+        return setting and any(move.travels for move in moves)
 
     def once(self, step: Any, state: PyTree) -> PyTree:
         state, results = self.compute(step, state, *(read.run(step, state) for read in self.reads))

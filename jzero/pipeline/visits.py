@@ -71,7 +71,7 @@ class Visit(NamedTuple):
         def get(step: Any, _: Loop) -> Arrays:
             return self.link.weights(self.shards, self.layer(step), wanted)
 
-        return Move(get, self.link.fetches)
+        return Move(get, self.link.fetches, self.link.gathers)
 
     def get(self, stash: Stash, field: _Stashed) -> Move:
         def get(step: Any, loop: Loop) -> Arrays:

@@ -176,11 +176,12 @@ class Placement:
             stage >= 2 or offload.gradients != "none",
         )
         saves, tensor = offload.activations != "none", self._sizes[TENSOR]
+        overlaps = stage >= 2 if self.config.overlap is None else self.config.overlap
 
         def held(share: Share, own: Needs, layer: list[float]) -> float:
             weights, gradient = layer
             moved = max(fetches * weights, sends * gradient) + saves * own.kept(tensor)
-            is_on = self.config.overlap is not False and max(share.counts) >= FEWEST_OVERLAPPED
+            is_on = overlaps and max(share.counts) >= FEWEST_OVERLAPPED
             # With two layers in a round, the second starts before the first is done.
             return moved + own.largest / tensor if is_on and moved else 0
 
