@@ -70,7 +70,8 @@ def main():
                 print(f"  {share:.0%} of its {group} are beside a matmul")
         if gpus > 1 and config.pipeline.stages == 1:
             count = sum(leaf.size for leaf in jax.tree.leaves(model.param_shapes()))
-            print(f"  {sum(t.nbytes for t in transfers) / 2 / count:.2f} words a parameter")
+            sent = sum(t.nbytes for t in transfers if t.kind != HOST)
+            print(f"  {sent / 2 / count:.2f} words a parameter between GPUs")
 
 
 if __name__ == "__main__":

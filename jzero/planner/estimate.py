@@ -169,7 +169,7 @@ class Placement:
         return max(hungriest, slices * (offload.optimizer != "none"))
 
     def _in_flight(self, run: Run, needs: list[Needs]) -> list[float]:
-        """For each segment: what overlap holds of the next layer or the last."""
+        """For each segment: what is on its way to or from it, beyond its own weights and sum."""
         stage, offload = self.config.zero.stage * (self._sizes[SHARD] > 1), run.offload
         fetches, sends = (
             stage == 3 or offload.params != "none",
@@ -177,16 +177,21 @@ class Placement:
         )
         saves, tensor = offload.activations != "none", self._sizes[TENSOR]
         overlaps = stage >= 2 if self.config.overlap is None else self.config.overlap
+        adds_on_host = offload.gradients != "none" and run.accumulation > 1
 
-        def held(share: Share, own: Needs, layer: list[float]) -> float:
+        def held(share: Share, own: Needs, layer: list[float], sums: float) -> float:
             weights, gradient = layer
             moved = max(fetches * weights, sends * gradient) + saves * own.kept(tensor)
             is_on = overlaps and max(share.counts) >= FEWEST_OVERLAPPED
-            # With two layers in a round, the second starts before the first is done.
-            return moved + own.largest / tensor if is_on and moved else 0
+            if is_on and moved:
+                # With two layers in a round, the second starts before the first is done.
+                return moved + own.largest / tensor
+            # The old sum arrives early, and the new one takes a buffer of its own.
+            return adds_on_host * sums
 
         layers = self._layer_bytes(offload.params != "none", False)
-        return list(map(held, self._partition.shares, needs, layers))
+        sums = [sum(_layer_sum_bytes(*t) for t in own) for own in self._layers]
+        return list(map(held, self._partition.shares, needs, layers, sums))
 
     def _between_gpus(self, run: Run, needs: list[Needs]) -> dict[str, float]:
         sizes, stage, passes = self._sizes, self.config.zero.stage, run.accumulation
@@ -224,6 +229,10 @@ def _unsharded(tensor: Tensor) -> int:
 
 def _gradient_bytes(tensor: Tensor) -> int:
     return tensor.trainable * tensor.gradient.elements_per_device * tensor.grad_dtype.itemsize
+
+
+def _layer_sum_bytes(tensor: Tensor, is_stacked: bool) -> float:
+    return _gradient_bytes(tensor) / ((tensor.parameter.layers or 1) if is_stacked else 1)
 
 
 @functools.cache
