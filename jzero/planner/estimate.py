@@ -179,7 +179,7 @@ class Placement:
         overlaps = stage >= 2 if self.config.overlap is None else self.config.overlap
         adds_on_host = offload.gradients != "none" and run.accumulation > 1
 
-        def held(share: Share, own: Needs, layer: list[float], sums: float) -> float:
+        def held(share: Share, own: Needs, layer: list[float], with_sum: list[float]) -> float:
             weights, gradient = layer
             moved = max(fetches * weights, sends * gradient) + saves * own.kept(tensor)
             is_on = overlaps and max(share.counts) >= FEWEST_OVERLAPPED
@@ -187,11 +187,11 @@ class Placement:
                 # With two layers in a round, the second starts before the first is done.
                 return moved + own.largest / tensor
             # The old sum arrives early, and the new one takes a buffer of its own.
-            return adds_on_host * sums
+            return with_sum[0] - weights
 
         layers = self._layer_bytes(offload.params != "none", False)
-        sums = [sum(_layer_sum_bytes(*t) for t in own) for own in self._layers]
-        return list(map(held, self._partition.shares, needs, layers, sums))
+        with_sums = self._layer_bytes(offload.params != "none", adds_on_host)
+        return list(map(held, self._partition.shares, needs, layers, with_sums))
 
     def _between_gpus(self, run: Run, needs: list[Needs]) -> dict[str, float]:
         sizes, stage, passes = self._sizes, self.config.zero.stage, run.accumulation
@@ -229,10 +229,6 @@ def _unsharded(tensor: Tensor) -> int:
 
 def _gradient_bytes(tensor: Tensor) -> int:
     return tensor.trainable * tensor.gradient.elements_per_device * tensor.grad_dtype.itemsize
-
-
-def _layer_sum_bytes(tensor: Tensor, is_stacked: bool) -> float:
-    return _gradient_bytes(tensor) / ((tensor.parameter.layers or 1) if is_stacked else 1)
 
 
 @functools.cache
