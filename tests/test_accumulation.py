@@ -50,6 +50,7 @@ def test_accumulation_equals_the_whole_batch(stage, accumulation, place, tmp_pat
         assert np.abs(after_one_step(row) - unchanged).max() > 1e-4
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("stage", STAGES)
 def test_short_last_batch_is_the_mean_of_its_own_rows(stage):
     params, batches = mlp_params(), regression_batches(rows=32, steps=4)
@@ -105,6 +106,7 @@ def test_loss_is_the_mean_over_tokens_not_over_micro_batches(devices, stages):
     assert engine.evaluate(state, batch).loss == 0.75
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("stage", STAGES)
 def test_masked_rows_add_nothing(stage):
     model = jzero.models.named("gpt2-tiny", layers=1, width=8, heads=2, vocab_size=11, max_length=6)

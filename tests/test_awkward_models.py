@@ -31,6 +31,7 @@ from jzero import Chain, Segment
 SGD, ADAM = optax.sgd(0.02), optax.adam(1e-2, eps=1e-3)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("stage", STAGES)
 def test_parameter_that_is_never_used(stage):
     params = mlp_params() | normal(1, {"spare": (16, 3)})

@@ -50,6 +50,7 @@ def test_step_donates_the_state_but_not_the_users_arrays():
         engine.step(old, batch)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["gpt2-tiny", "llama-tiny"])
 def test_one_seed_gives_the_same_weights_under_every_layout(name):
     model = jzero.models.named(name, layers=5, width=16, vocab_size=37)

@@ -37,12 +37,14 @@ def lower(model, rows=2 * N, length=8, micro=1, **settings):
     return engine.lower(engine.init(shapes_of(model)), batch)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("stage", STAGES)
 def test_compiled_memory_is_near_the_formula(stage):
     per_parameter = compiled_bytes(lower(DEEP, stage=stage)) / count(shapes_of(DEEP))
     assert FP32_FORMULA[stage] <= per_parameter <= 1.25 * FP32_FORMULA[stage]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:The optimizer treats")
 @pytest.mark.parametrize(
     "optimizer", [optax.lamb(1e-3), optax.adafactor(1e-3, momentum=0.9)], ids=["lamb", "adafactor"]
@@ -101,6 +103,7 @@ def test_gathered_layers_are_neither_alive_together_nor_kept(accumulation):
     assert temporaries(32) - temporaries(16) < 2.5 * 2**20
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("recompute", "kept"),
     [

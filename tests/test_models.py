@@ -73,6 +73,7 @@ def test_padding_is_neither_seen_nor_predicted(loaded):
     assert run(0)[1].count == 4 * 6
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("name", "recompute"), [("gpt2-tiny", "full"), ("llama-tiny", "matmuls")])
 def test_dropout_obeys_the_law_and_is_off_in_evaluation(name, recompute):
     rates = dict.fromkeys(["embed_dropout", "attention_dropout", "residual_dropout"], 0.3)

@@ -89,6 +89,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", CASES)
 def test_equals_numpy(case, tmp_path, monkeypatch):
     monkeypatch.setattr(signs, "_SLICE", 12)  # as in a large model, the servers work in slices
@@ -197,6 +198,7 @@ def dense_collectives(lowered):
     return [int(np.prod([int(n) for n in shape.split("x") if n])) for shape in sums]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "layout",
     [{"stage": 1}, {"stage": 2}, {"stage": 0, "pipeline": PIPELINE}],
@@ -221,6 +223,7 @@ def test_is_adam_until_the_switch_and_then_learns_on_fewer_bytes(layout):
     assert engine.traffic(state, batch).by_axis["shard"] < 0.6 * before
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("stage", STAGES)
 def test_pipeline_of_two_replicas_learns_after_the_switch_in_fp16(stage):
     model = jzero.models.GPT2(vocab_size=16, max_length=12, width=16, layers=2, heads=2)
@@ -317,6 +320,7 @@ def test_a_skipped_switch_is_made_again():
     chex.assert_trees_all_equal(*((x.buffers, x.weights) for x in (plain, skipping)))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("stage", "formula"), [(0, 20.14 + 4 / 8), (3, 8.14 + 16 / 8)])
 def test_compiled_memory_after_the_switch_is_near_the_formula(stage, formula):
     shapes = jax.eval_shape(lambda: mlp_params(hidden=512, layers=64))

@@ -41,6 +41,7 @@ def stages_of(engine):
     return re.findall(r"Pipeline stage \d+: (.*)", str(engine.layout))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:These DeepSpeed keys have no effect")
 @pytest.mark.parametrize("switched", [False, True])
 def test_shipped_config_with_zero_2_in_a_pipeline_learns(switched):
@@ -55,6 +56,7 @@ def test_shipped_config_with_zero_2_in_a_pipeline_learns(switched):
     assert len(stages_of(engine)) == 2
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("place", ["none", "cpu"])
 def test_mlp_on_two_stages_of_four_replicas(stage, place):

@@ -82,6 +82,7 @@ def test_slots_and_idle_share_are_those_of_the_whole_table(name):
         assert (slots, idle) == (table.slots, pytest.approx(table.idle_share))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "settings",
     [

@@ -111,6 +111,7 @@ def test_named_leaves_stay_fp32_and_integers_stay_integers():
     assert found["w"].tolist() == found["final_norm"]["scale"].tolist() == [0.5] * 8
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ["gpt2-tiny", "llama-tiny"])
 @pytest.mark.parametrize(
     ("precision", "tolerance"),

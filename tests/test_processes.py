@@ -79,6 +79,7 @@ def pair(folder, alone):
     return [json.loads(path.read_text()) for path in paths], codes, shown
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_two_processes_of_two_devices_match_one_of_four(pair, alone, layout):
     engine = alone[layout][0]

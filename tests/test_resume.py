@@ -118,6 +118,7 @@ def test_a_finished_run_says_so(run, unbroken, capsys, compiles):
     assert_same_run(run, unbroken)
 
 
+@pytest.mark.thorough
 def test_kills_during_saves_end_in_the_same_weights(tmp_path, unbroken, capsys):
     flags = arguments(tmp_path, {"checkpoint.every": 1, "checkpoint.keep": 2})
     command = [sys.executable, ROOT / "scripts" / "train.py", *flags[1:], "--cpu_devices=8"]
@@ -282,6 +283,7 @@ def test_weights_from_another_run(tmp_path, unbroken):
     np.testing.assert_array_equal(tensor(tmp_path / "checkpoints" / "step-1"), tensor(source))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("always::jzero.errors.JzeroWarning")
 def test_lora_on_the_weights_of_another_run(tmp_path, unbroken, capsys):
     changes = {"steps": 1, "lora.rank": 2, "checkpoint.weights_from": unbroken}

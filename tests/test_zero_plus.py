@@ -66,6 +66,7 @@ ALL = {"weights": "int8", "gradients": "int4", "second_copy": True, "host_size":
 INT8 = {"weights": "int8", "gradients": "int8"}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("compress", "layout", "bound"),
     [
