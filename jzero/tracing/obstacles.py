@@ -39,10 +39,12 @@ class Obstacle(NamedTuple):
 
 def find_obstacles(trace: Trace, reads: Mapping[Op, Set[Value]]) -> Iterator[Obstacle]:
     """The obstacles that are one operation. `reads` has the parts behind each one's operands."""
+    whole_anyway = {part for op in reads if op.name in _ONE_TENSOR for part in reads[op]}
     for position, op in enumerate(trace.ops):
         parts = reads.get(op, set()) if op.name not in _ONE_TENSOR else set()
         hides_mark = op.name != CUT and CUT in op.names
-        if hides_mark or _excess(parts):
+        is_one_kernel = len(parts) == 1 and parts <= whole_anyway  # as under a penalty
+        if hides_mark or (_excess(parts) and not is_one_kernel):
             yield _obstacle(op.name, trace.ops[position : position + 9], parts, hides_mark, trace)
 
 

@@ -147,6 +147,15 @@ def test_penalty_moves_into_the_loop(penalty, axis):
     assert_same_gradient(cut, loss_fn, params)
 
 
+def test_a_penalty_on_a_convolution_s_kernel_is_no_obstacle():
+    def loss_fn(params, batch, key):
+        x = batch["x"].reshape(len(batch["x"]), -1, 1, 1)
+        y = lax.conv(x, params["kernel"], (1, 1), "SAME")
+        return jnp.mean(y**2) + jnp.sum(params["kernel"] ** 2)
+
+    assert not cut_of(loss_fn, normal(0, {"kernel": (4, 5, 3, 3)})).obstacles
+
+
 def test_statistics_by_layer_and_of_two_passes_read_rows():
     def penalty(params):
         w = params["layers"]["w"]
