@@ -1,9 +1,11 @@
 """What a quantised base costs LoRA on SmolLM2-135M-Instruct: the loss of held-out text.
 
 python benchmarks/frozen_convergence.py TEXT [--frozen nf4 int8] [--steps 200] [--seeds 3]
+                                             [--calibration 64]
 
 It exits with an error if one ends over 2% above LoRA on bf16, averaged over the seeds. A seed
-decides the rows, the held-out ones too, and the adapters' first weights.
+decides the rows, the held-out ones too, and the adapters' first weights. The base is calibrated on
+so many of the first training rows, or with 0 on none.
 """
 
 import argparse
@@ -32,7 +34,7 @@ def rows_of(path, count, seed):
     return np.array([row[:LENGTH] for row in rows], np.int32)
 
 
-def losses(frozen, held_out, batches, seed):
+def losses(frozen, held_out, batches, seed, calibration):
     """Before and after training."""
     base = models.from_pretrained(NAME, jnp.bfloat16, stream=True)
     model, params = models.with_lora(*base, RANK, 2 * RANK, seed=seed)
@@ -44,7 +46,8 @@ def losses(frozen, held_out, batches, seed):
         clip_norm=1,
     )
     engine = jzero.initialize(model, config=config)
-    state = engine.init(params)
+    sample = {"input_ids": np.vstack(batches)[:calibration]} if frozen and calibration else None
+    state = engine.init(params, calibration=sample)
     before = engine.evaluate(state, {"input_ids": held_out}).loss
     for batch in batches:
         state, _ = engine.step(state, {"input_ids": batch})
@@ -63,6 +66,7 @@ def main():
     parser.add_argument("--frozen", nargs="+", default=["nf4"], choices=["nf4", "int8"])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--calibration", type=int, default=64)
     args = parser.parse_args()
     if args.seeds < 1:
         parser.error("Ask for 1 seed or more.")
@@ -72,7 +76,7 @@ def main():
         rows = rows_of(args.text, HELD_OUT + ROWS * args.steps, seed)
         held_out, batches = rows[:HELD_OUT], rows[HELD_OUT:].reshape(-1, ROWS, LENGTH)
         for frozen, runs in found.items():
-            runs.append(losses(frozen, held_out, batches, seed))
+            runs.append(losses(frozen, held_out, batches, seed, args.calibration))
             print(f"seed {seed}, {compared(frozen, runs[-1], found[None][-1])}", flush=True)
     means = {frozen: np.mean(runs, axis=0) for frozen, runs in found.items()}
     for frozen, mean in means.items():

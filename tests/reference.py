@@ -124,6 +124,8 @@ def make_engine(model, optimizer=None, stage=3, devices=8, micro=None, frozen=No
     """
     if isinstance(optimizer, dict):
         settings["optimizer"], optimizer = optimizer, None
+    if state_dtype := settings.pop("state_dtype", None):
+        settings["optimizer"] = settings.get("optimizer", {}) | {"state_dtype": state_dtype}
     if micro:
         settings["batch"] = {"micro": micro, "accumulation": 1024}
     settings["zero"] = {"stage": stage, **settings.get("zero", {})}
@@ -139,8 +141,8 @@ def offloaded(place, stage, folder=None, **settings):
     return moved | ({"nvme_path": folder} if place == "nvme" else {}) | settings
 
 
-def train(engine, params, batches):
-    state, history = engine.init(params), []
+def train(engine, params, batches, calibration=None):
+    state, history = engine.init(params, calibration=calibration), []
     for batch in batches:
         state, metrics = engine.step(state, batch)
         history.append((metrics.loss, metrics.grad_norm))
@@ -161,8 +163,9 @@ def assert_close(found, expected):
 def assert_law(model, params, optimizer, batches, devices=8, micro=None, frozen=None, **settings):
     """Trains with the engine and with the plain loop. Returns the engine and its last state."""
     given = settings.pop("as_written", model)  # what the engine gets in its place
+    calibration = settings.pop("calibration", None)
     engine = make_engine(given, optimizer, devices=devices, micro=micro, frozen=frozen, **settings)
-    state, history = train(engine, params, batches)
+    state, history = train(engine, params, batches, calibration)
     clip = settings.get("clip_norm", 0.0)
     expected = plain_loop(model, params, optimizer, batches, micro, clip, frozen)
     assert_close((engine.params(state), engine.optimizer_state(state), history), expected)

@@ -53,6 +53,9 @@ class Data(Section):
     held_out: float = setting(0.05, "The final share of the data, kept to evaluate.", least=0)
     held_out_path: str | None = setting(None, "Data to evaluate, in place of that share.")
     cache: str | None = setting(None, "The folder for tokens. Default: ~/.cache/jzero/tokens.")
+    calibration_rows: int = setting(
+        0, "Round precision.frozen's matrices to suit so many of the first rows.", least=0
+    )
 
     def _check(self) -> None:
         if self.held_out >= 1:

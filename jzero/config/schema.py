@@ -84,6 +84,10 @@ class Config(Section):
                     "workers keep exact copies of the state and would drift from rounded ones. "
                     f"Leave {name} out, or use adamw."
                 )
+        if self.precision.frozen is None:
+            self.data._refuse("calibration_rows", "precision.frozen=None")
+        if self.checkpoint.weights_from:
+            self.data._refuse("calibration_rows", "checkpoint.weights_from")
         if self.objective.name == "dpo" and self.model.dropout:
             self.model._refuse("dropout", "objective.name=dpo")
         if self.precision.dtype != "fp16":

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jzero.compress.traffic import Traffic, read_traffic
 from jzero.config import batch as batch_rules
 from jzero.config.schema import Batch
 from jzero.engine import batches, generation
+from jzero.engine.calibration import calibrated
 from jzero.engine.checks import refuse_permutes_within_a_stage, settle_kernels
 from jzero.engine.host import (
     as_floats,
@@ -94,11 +95,14 @@ class Engine:
         return list(map(str, self._program.kernels))
 
     @users_mesh_aside()
-    def init(self, params: PyTree | Callable[[jax.Array], PyTree]) -> State:
+    def init(
+        self, params: PyTree | Callable[[jax.Array], PyTree], *, calibration: PyTree = None
+    ) -> State:
         """The state before the first step.
 
         `params` is a tree of arrays, which is copied, or a function of a random key, which runs
         sharded. A tree of `jax.ShapeDtypeStruct` gives a state of shapes, for `lower`.
+        With a batch for `calibration`, `precision.frozen` rounds each matrix to suit its inputs.
         """
         job.meet("engine.init")
         params = objectives.completed(self._recipe.chain, params)
@@ -112,12 +116,16 @@ class Engine:
         warn_of_limits(program.layout)
         program.store.require_room()
         if is_function(params):
+            if calibration is not None:
+                raise InputError("Calibration is for trained weights. Pass arrays, not a function.")
             key, teacher = (
                 jax.random.key(self.config.seed),
                 objectives.streamed_by(self._recipe.chain),
             )
             return program.builder.start(*program.builder.made(params, key, teacher))
-        arrays = (x if isinstance(x, Streamed) else to_host(x) for x in leaves)
+        arrays: Iterable[Any] = (x if isinstance(x, Streamed) else to_host(x) for x in leaves)
+        if calibration is not None:
+            arrays = calibrated(self._recipe.chain, program.layout, list(arrays), calibration)
         return program.builder.start(*program.store.place_params(arrays))
 
     @users_mesh_aside()

@@ -23,7 +23,7 @@ def encoded(
     def fill(targets: Sequence[Piece]) -> None:
         for layer in _by_layer(targets, form):
             boxes = [_blocks_of(box, form, in_bytes=True)[0] for box, _ in layer]
-            for piece, target in zip(_read(source, boxes), layer, strict=True):
+            for piece, target in zip(read(source, boxes), layer, strict=True):
                 for part in _encoded_parts(piece, form, path, was_untiled):
                     copy(part, target)
 
@@ -36,14 +36,15 @@ def decoded(source: Streamed | np.ndarray, form: Quantised) -> Streamed:
     def fill(targets: Sequence[Piece]) -> None:
         for layer in _by_layer(targets, form):
             boxes = [_blocks_of(box, form) for box, _ in layer]
-            stored = _read(source, [box for _, box in boxes])
+            stored = read(source, [box for _, box in boxes])
             for (box, _), (_, array), target in zip(boxes, stored, layer, strict=True):
                 copy((box, _for(box, form).decode(array)), target)
 
     return Streamed(form.true_shape(source.shape), np.dtype("float32"), fill)
 
 
-def _read(source: Streamed | np.ndarray, boxes: Sequence[Box]) -> list[Piece]:
+def read(source: Streamed | np.ndarray, boxes: Sequence[Box]) -> list[Piece]:
+    """Those boxes of a tensor, on the host."""
     if isinstance(source, np.ndarray):
         return [(box, source[slices(box)]) for box in boxes]
     source.fill(pieces := [(box, np.empty(shape_of(box), source.dtype)) for box in boxes])

@@ -81,7 +81,15 @@ class Body:
         for equation in self.equations:
             results = apply(equation, [known[value] for value in equation.inputs])
             known.update(zip(equation.outputs, results, strict=True))
+            for value in equation.inputs:
+                if self._last_readers[value] is equation:
+                    known.pop(value, None)  # which frees a real array
         return [known[value] for value in self.outputs]
+
+    @functools.cached_property
+    def _last_readers(self) -> dict[Value, "Equation | None"]:
+        readers = {value: equation for equation in self.equations for value in equation.inputs}
+        return readers | dict.fromkeys(self.outputs)
 
     def without_dead_code(self) -> "Body":
         """The same function of the same arguments, less what no result or effect needs."""

@@ -146,6 +146,11 @@ class Feed:
         with order.ahead(batch_at) as batches:
             yield batches
 
+    def first(self, count: int) -> Batch:
+        """So many of the run's first rows, as one batch."""
+        rows = order.endless(self._training, self._config.data.weights, self._config.seed)
+        return self._stack([rows[place] for place in range(count)], self._training, count)
+
     def held_out(self) -> list[Batch]:
         """The evaluation batches, all of one shape. Each source's last may be padded."""
         return [batch for _, batch in self.held_out_by_source()]

@@ -28,7 +28,10 @@ def first_state(
         state = restore(source, engine, params, weights_only=True)
         print(f"Starting from the weights of {series.find(source)}")
         return state, None, None
-    return engine.init(params), None, None
+    if not (rows := engine.config.data.calibration_rows):
+        return engine.init(params), None, None
+    print(f"Calibrating the frozen matrices on {rows:,} rows", flush=True)
+    return engine.init(params, calibration=feed.first(rows)), None, None
 
 
 def _best_so_far(stored: Stored, engine: Engine, feed: Feed) -> Best | None:
