@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from fp8_reference import off_by
+from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec as P
 from pairwise import Column, Table, describe
-from reference import TWO_CHUNKS, assert_law, normal, regression_batches
+from reference import TWO_CHUNKS, assert_law, make_engine, normal, regression_batches, train
 
 import jzero
 from jzero.models.router import Router
@@ -137,6 +139,28 @@ def with_a_base(chain, params, kind):
     return chain, params | {"stack": params["stack"] | {"base": base}}
 
 
+def with_a_table(chain, params):
+    """The model with a table that dwarfs it, which both of its ends read."""
+    (enter, inner, leave), width = chain.segments, len(params["shared"])
+
+    def look_up(p, carry, batch, key):
+        rows = p["table"][(batch["y"] * 999).astype(int) % len(p["table"])]
+        return enter.fn(p, carry, batch | {"x": batch["x"] + rows[:, :1]}, key)
+
+    def head(p, carry, batch, key):
+        back = jnp.sin(np.arange(len(p["table"]) * width, dtype="f4")).reshape(-1, width)
+        x = carry["x"] + jax.nn.softmax(carry["x"] @ p["table"].T) @ back
+        return leave.fn(p, carry | {"x": x}, batch, key)
+
+    ends = jzero.Segment(look_up, ("tied", "table")), jzero.Segment(head, (*leave.reads, "table"))
+    return jzero.Chain([ends[0], inner, ends[1]]), params | normal(2, {"table": (9001, width)})
+
+
+def can_tile(row):
+    is_plain_zero3 = (row["stage"], row["model"], row["matmul"]) == (3, "plain", "wide")
+    return is_plain_zero3 and devices_of(row) == row["replica"] * row["shard"] > row["replica"]
+
+
 def is_pipeline(row):
     return row["pipe"] > 1
 
@@ -172,6 +196,10 @@ COLUMNS = {
     "clip": Column("no yes"),
     "frozen": Column("no yes"),
     "base": Column("wide nf4/int8"),  # precision.frozen
+    "calibrated": Column("no yes", lambda row: row["base"] != "wide"),
+    "matmul": Column("wide fp8"),
+    "moments": Column("fp32 bf16/int8", lambda row: row["optimizer"] not in STATELESS.split("/")),
+    "table": Column("none tiled", can_tile),
     "whole": Column("no yes", lambda row: row["stage"] == 3),  # zero.keep_whole_below
     # Offload
     "opt": Column("none cpu nvme"),
@@ -206,7 +234,7 @@ def tries_together(row, names):
 
 # A dot, or nothing, is the column's default. A row's number is the seed of its model.
 CASES = """
-case run    backend stage optimizer   model pipe replica shard tensor schedule    split      micro accum recompute overlap clip frozen whole opt  params grads acts update ratio slices buffer expert context base
+case run    backend stage optimizer   model pipe replica shard tensor schedule    split      micro accum recompute overlap clip frozen whole opt  params grads acts update ratio slices buffer expert context base calibrated matmul moments table
 1    .      .       .     .           .     .    .       .     .      .           .          .     3     full      on      yes
 2    .      gpu     1     .           .     .    2       3     .      .           .          2     2     full      auto    .    yes    .     cpu  .      cpu   cpu  .      .     small
 3    .      .       2     .           .     .    .       5     .      .           .          2     3
@@ -319,6 +347,27 @@ case run    backend stage optimizer   model pipe replica shard tensor schedule  
 110  .      gpu     3     .           .     4    .       .     .      zero_bubble uniform    3     2     matmuls   auto    .    yes    yes   .    cpu    .     .    .      .     .      .      .      .       nf4
 111  .      gpu     3     .           .     4    .       .     .      gpipe       .          3     2     matmuls   on      .    yes    .     .    nvme   .     .    .      .     .      yes    .      .       int8
 112  always gpu     1     momentum    .     .    .       4     .      .           .          2     2     matmuls   .       .    .      .     cpu  .      .     .    host   half  small  .      .      .       nf4
+116  .      .       3     momentum    plain .    .       2     .      .           .          2     2     full      .       .    yes    .     .    .      .     .    .      .     .      .      .      .       .    .          .      .       tiled
+118  .      gpu     3     lamb        plain .    2       3     .      .           .          .     .     .         on      yes  .      yes   cpu  cpu    cpu   cpu  .      .     .      .      .      .       nf4  .          .      bf16    tiled
+119  .      .       2     lamb        .     3    .       .     2      .           .          .     2     matmuls   on      yes  .      .     cpu  .      .     .    .      .     small  .      .      .       nf4  yes        fp8    bf16
+120  .      .       3     multi_steps .     2    .       3     .      interleaved parameters .     2     full      on      yes  .      .     nvme .      .     .    .      half  .      .      .      .       nf4  yes        fp8    bf16
+121  .      .       .     muon        plain .    .       2     .      .           .          3     2     full      .       .    yes    .     .    .      .     .    .      .     .      .      2      2       .    .          fp8    bf16
+123  .      .       .     muon        .     .    .       .     .      .           .          .     2     full      on      yes  .      .     .    .      .     .    .      .     .      .      2      2       nf4  yes
+124  .      .       3     .           plain .    2       2     .      .           .          .     2     matmuls   on      yes  yes    yes   .    cpu    cpu   cpu  .      .     .      .      .      .       nf4  yes
+125  .      .       3     .           plain .    .       2     .      .           .          3     2     matmuls   .       .    yes    .     .    nvme   .     .    .      .     small  .      .      .       .    .          .      .       tiled
+126  .      .       3     lamb        plain .    .       2     .      .           .          3     2     full      .       .    yes    .     cpu  nvme   .     .    .      .     .      .      .      .       .    .          .      bf16
+127  .      .       3     multi_steps plain .    .       2     .      .           .          3     2     full      .       .    yes    .     nvme .      .     .    .      .     .      yes    .      .       .    .          .      .       tiled
+128  .      .       3     muon        plain .    .       2     .      .           .          3     2     full      .       .    yes    .     nvme
+129  .      .       3     muon        plain .    .       2     .      .           .          3     2     full      .       .    yes    .     .    .      .     .    .      .     .      .      .      .       .    .          .      .       tiled
+130  .      gpu     1     momentum    plain 2    2       2     .      zero_bubble uniform    2     .     .         auto    .    yes    .     .    .      cpu   cpu  .      .     .      .      .      .       int8 yes        fp8    bf16
+131  .      gpu     1     momentum    plain 2    2       2     .      gpipe       .          2     .     .         .       .    yes    .     .    .      cpu   cpu  .      .     .      .      .      .       int8 yes        fp8    bf16
+132  always gpu     3     multi_steps plain .    .       5     .      .           .          3     .     .         auto    .    .      .     .    nvme   .     .    .      .     small  yes    .      .       .    .          .      bf16    tiled
+133  .      .       .     .           .     .    .       .     .      .           .          .     2     full      on      yes  .      .     .    .      .     .    .      .     .      .      .      .       nf4  .          fp8
+134  .      .       3     multi_steps .     .    .       3     .      .           .          .     3     full      on      yes  .      yes   nvme nvme   .     .    .      half  .      yes    2      .       int8 yes        fp8
+135  .      .       2     lamb        .     3    .       .     2      interleaved parameters .     3     matmuls   on      yes  .      .     cpu  .      .     .    host   .     small  .      .      .       nf4  yes        fp8    bf16
+136  .      gpu     3     .           .     4    .       .     .      .           .          3     2     matmuls   on      .    yes    .     .    cpu    .     .    .      .     .      .      .      .       .    .          fp8
+137  .      gpu     3     lamb        plain .    2       3     .      .           .          .     .     .         on      yes  .      yes   cpu  cpu    cpu   cpu  host   half  .      .      .      .       nf4  .          .      bf16
+138  .      gpu     3     lamb        plain .    2       3     .      .           .          .     .     .         on      yes  .      yes   cpu  cpu    cpu   cpu  host   half  .      .      .      .       nf4  yes        .      bf16    tiled
 """  # noqa: E501
 TABLE = Table(CASES, COLUMNS, can_run, tries_together)
 TENSOR_RULE = {
@@ -389,6 +438,23 @@ def as_case(row):
     return pytest.param(row, id=name, marks=[pytest.mark.thorough] * (row["run"] == "thorough"))
 
 
+def assert_as_on_one_device(model, params, optimizer, batches, as_written, calibration, **layout):
+    """For the lossy settings, which test_fp8.py and test_narrow_state.py compare with plain loops.
+
+    A sum in another order can tip a rounding, so a few weights may differ by more than rounding.
+    """
+    kept = {k: layout[k] for k in ("micro", "frozen", "precision", "clip_norm", "state_dtype")}
+    engine = make_engine(as_written, optimizer, **layout)
+    alone = make_engine(model, optimizer, stage=0, devices=1, **kept)
+    state, history = train(engine, params, batches, calibration)
+    reached, figures = train(alone, params, batches, calibration)
+    found, expected = engine.params(state), alone.params(reached)
+    is_close = np.isclose(ravel_pytree(found)[0], ravel_pytree(expected)[0], rtol=1e-4, atol=5e-6)
+    assert is_close.mean() > 0.99 and off_by(found, expected, params) < 2e-3
+    np.testing.assert_allclose(history, figures, rtol=2e-3)
+    return engine, state
+
+
 @pytest.mark.filterwarnings("ignore:recompute=full")
 @pytest.mark.parametrize("row", list(map(as_case, TABLE.rows)))
 def test_law(row, tmp_path, request):
@@ -399,6 +465,9 @@ def test_law(row, tmp_path, request):
     # It takes two layers in one chunk to overlap anything.
     layers = chunks + (row["overlap"] != "off")
     chain, params = random_model(draw, layers, row["expert"] > 1, row["context"] > 1)
+    if row["table"] == "tiled":
+        request.getfixturevalue("monkeypatch").setattr("jzero.step.tiling._SMALLEST", 9001)
+        chain, params = with_a_table(chain, params)
     frozen = random_frozen(draw, params) if row["frozen"] == "yes" else None
     if kind := None if row["base"] == "wide" else row["base"]:
         frozen = frozen or jax.tree.map(lambda _: False, params)
@@ -407,17 +476,21 @@ def test_law(row, tmp_path, request):
     group = row["shard"] * row["expert"]
     # Every other row leaves it to the engine to find the masked mean.
     given = with_a_division(chain) if row["case"] % 2 else chain
-    assert_law(
+    batches = regression_batches(rows=row["replica"] * group * row["micro"] * row["accum"])
+    is_lossy = (row["matmul"], row["moments"]) != ("wide", "fp32")
+    engine, _ = (assert_as_on_one_device if is_lossy else assert_law)(
         chain if row["model"] == "chain" else lambda *args: chain(*args),
         params,
         OPTIMIZERS[row["optimizer"]],
-        regression_batches(rows=row["replica"] * group * row["micro"] * row["accum"]),
+        batches,
+        calibration=batches[0] if row["calibrated"] == "yes" else None,
         as_written=given if row["model"] == "chain" else lambda *args: given(*args),
         devices=devices_of(row),
         stage=row["stage"],
         micro=row["micro"],
         frozen=frozen,
-        precision={"frozen": kind},
+        precision={"frozen": kind, "matmul": "fp8" if row["matmul"] == "fp8" else None},
+        state_dtype=row["moments"],
         clip_norm=0.2 if row["clip"] == "yes" else 0.0,
         recompute=row["recompute"],
         overlap={"off": False, "on": True, "auto": None}[row["overlap"]],
@@ -432,6 +505,7 @@ def test_law(row, tmp_path, request):
         tensor_rule=TENSOR_RULE if devices_of(row) > row["shard"] else None,
         offload=offload_of(row, tmp_path),
     )
+    assert engine.layout.tiled == ("table",) * (row["table"] == "tiled")
 
 
 @pytest.mark.parametrize(("stage", "overlap"), [(1, False), (3, True)])
