@@ -39,6 +39,27 @@ def across(result: Relation, cause: Equation) -> Relation:
     return dataclasses.replace(result, statistics=merged([result.statistics, new]))
 
 
+def parts_rows(equation: Equation, twin: Equation, operands: Sequence[Relation]) -> bool:
+    """Whether it cuts the rows' results into stretches, as to compare two halves of the batch.
+
+    To take every other row is right, and so is to part two arrays that the loss has joined.
+    """
+    if equation.name not in ("slice", "split", "reshape") or not operands[0].from_params:
+        return False
+    rows, before, after = operands[0].rows, equation.inputs[0].shape, equation.outputs[0].shape
+    if before[:1] != (rows,) or twin.inputs[0].shape[:1] != (2 * rows,):
+        return False
+    twice = twin.outputs[0].shape
+    if equation.name == "reshape":
+        pairs = zip(after[1:2], twice[1:2], strict=False)
+        return after[:1] == twice[:1] != (1,) and any(
+            few < rows and few < many for few, many in pairs
+        )
+    return (
+        after[0] < rows and after[0] < twice[0] and (equation.params.get("strides") or [1])[0] == 1
+    )
+
+
 def is_dispatch(cause: Cause) -> bool:
     """Whether it is how `jzero.experts` sorts tokens, which changes no token's result."""
     return cause[1].place.startswith(_EXPERTS)

@@ -78,6 +78,7 @@ class Relation:
     # Operations across the rows. Once a row uses the micro-batch's result of one, it is `mixing`.
     statistics: tuple[Cause, ...] = ()
     mixing: tuple[Cause, ...] = ()
+    rows: int = 0  # of the smaller trace, if it is made from them
 
     @property
     def is_zero(self) -> bool:
@@ -123,6 +124,7 @@ def derived(form: Form, sources: Sequence[Relation], **fields: object) -> Relati
         form,
         statistics=statistics,
         mixing=mixing,
+        rows=max((x.rows for x in sources), default=0),
         from_other_rows=(is_statistic and shares) or any(x.from_other_rows for x in sources),
         from_params=any(x.from_params for x in sources),
         from_all_rows=any(x.from_all_rows for x in sources),

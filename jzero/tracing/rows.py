@@ -26,7 +26,9 @@ def relations(few: Body, many: Body, weights: int) -> list[Relation]:
     """Those of the outputs. `many` has twice the rows of `few`. The weights come first."""
     pairs = enumerate(zip(few.inputs, many.inputs, strict=True))
     inputs = [
-        Relation(Form.FIXED if a.shape == b.shape else Form.ROWS, from_params=i < weights)
+        Relation(Form.FIXED, from_params=i < weights)
+        if a.shape == b.shape
+        else Relation(Form.ROWS, rows=a.shape[0])
         for i, (a, b) in pairs
     ]
     return _follow(few, many, inputs, in_row_loop=False)
@@ -92,6 +94,8 @@ def _apply(
     equation: Equation, twin: Equation, operands: list[Relation], in_row_loop: bool
 ) -> list[Relation]:
     name = equation.name
+    if mixing.parts_rows(equation, twin, operands):
+        operands = [mixing.across(operands[0], equation)]
     if rules.keeps_numbers(equation) or name == "optimization_barrier":
         return operands if len(operands) == 1 else [x.as_written(equation) for x in operands]
     if name == ALL_ROWS:

@@ -153,6 +153,8 @@ MASKED = {
     "custom rows": lambda e, m, *_: ratio(with_rule(jnp.sin)(jax.nn.relu(e - 1)), m),
 }
 ROW_MEANS = {
+    "joined and parted": lambda e, m, *_: jnp.multiply(*jnp.split(jnp.vstack([e, m]), 2)).mean(),
+    "pairs by stride": lambda e, *_: jnp.tanh(e[::2] - e[1::2]).mean(),
     "mean": lambda e, *_: e.mean(),
     "by hand": lambda e, *_: e.sum() / len(e) + jnp.sum(e / e.size) + e.sum() * (0.5 / len(e)),
     "guarded by hand": lambda e, *_: e.sum() / jnp.maximum(len(e), 1),
@@ -217,6 +219,9 @@ MIXING = {
     "nearest row": (lambda e, *_: (e[:, :1] - e[:, 0].reshape(1, -1)).min(1).mean(), "across"),
     "rolled negatives": (lambda e, *_: jnp.mean(e * jnp.roll(e, 1, 0)), "across"),
     "reversed negatives": (lambda e, *_: jnp.mean(e * e[::-1]), "'rev' across"),
+    "two halves": (lambda e, *_: jnp.tanh(e[: len(e) // 2] - e[len(e) // 2 :]).mean(), "'slice' a"),
+    "split in two": (lambda e, *_: jnp.mean(jnp.multiply(*jnp.split(e, 2))), "'split' across"),
+    "reshaped in two": (lambda e, *_: jnp.multiply(*e.reshape(2, -1, 6)).mean(), "'reshape' a"),
     "softmax": (lambda e, *_: jnp.mean(e * jax.nn.softmax(e, 0)), "across"),
     "cumsum": (lambda e, *_: jnp.mean(e * jnp.cumsum(e, 0)), "'cumsum' across"),
     "ranks": (lambda e, *_: jnp.mean(e * e.argsort(0).argsort(0)), "sort' of the rows"),
