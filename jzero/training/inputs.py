@@ -67,6 +67,11 @@ def load(
     assert size is not None
     limits.check_reading(size, None if data.source and config.model.factory else data.length)
     model, params = _model(config, tokenizer, reads_weights=True)
+    if data.calibration_rows and is_function(params):
+        raise ConfigError(
+            "data.calibration_rows is for trained weights, but this model starts from random ones. "
+            "Set model.pretrained, or leave data.calibration_rows out."
+        )
     decoder = model if isinstance(model, Decoder) else None
     if decoder and data.length > decoder.max_length:
         raise ConfigError(

@@ -26,7 +26,7 @@ from test_quantised_base import (
 import jzero
 from jzero import models
 from jzero.cli.main import main
-from jzero.sharding.error_feedback import encoded_for
+from jzero.sharding.error_feedback import encoded_for, moments_of
 from jzero.sharding.quantised import Quantised
 
 SAMPLE, UNSEEN = (normal(seed, {"x": (256, 5), "y": (256,)}, std=1) for seed in (1, 2))
@@ -48,10 +48,12 @@ def test_each_block_takes_up_earlier_errors_by_least_squares(kind, shape, axis):
     length, form = shape[axis], Quantised.of(kind, axis, shape)
     weights, factors, mixing = normal(0, [shape, (500, 20), (20, length)])
     inputs = factors @ mixing
-    found = np.moveaxis(form.decode(np.asarray(encoded_for(weights, inputs, form))), axis, 0)
+    exact = inputs + np.roll(inputs, 1, 1) / 10
+    stored = encoded_for(weights, moments_of(inputs.T, exact.T, 0), form)
+    found, rows = (np.moveaxis(x, axis, 0) for x in (form.decode(np.asarray(stored)), weights))
     moments = np.float64(inputs.T) @ inputs
     moments += np.diag(0.1 * moments.diagonal() + 0.003 * moments.diagonal().mean())
-    rows = np.moveaxis(weights, axis, 0)
+    rows = rows + np.tensordot(np.linalg.solve(moments, inputs.T @ (exact - inputs)), rows, 1)
     for at in range(0, length, 64):
         pull = np.tensordot(moments[at:, :at], rows[:at] - found[:at], 1)
         best = np.float32(rows[at:] + np.tensordot(np.linalg.inv(moments[at:, at:]), pull, 1))[:64]
@@ -122,15 +124,55 @@ def test_it_follows_the_layers_of_a_plain_loss(loop):
 
 
 @pytest.mark.thorough
-def test_a_matrix_that_it_cannot_follow_is_named_and_rounded_as_ever():
-    def loss(p, batch, key):
-        return CHAIN(p | {"last": 2 * p["last"]}, batch, key)
+def test_every_round_of_a_loop_over_the_rows_counts():
+    def by_rows(p, batch, key):
+        return jax.lax.map(lambda some: CHAIN(p, some, key), batch).mean()
 
-    with pytest.warns(match="finds no plain matmul for last, "):
+    params, batch = (
+        first_params(),
+        jax.tree.map(lambda x: x[:32].reshape(4, 8, *x.shape[1:]), SAMPLE),
+    )
+    found = calibrated(engine_for(by_rows, devices=1), params, batch)
+    expected = calibrated(engine_for(devices=1), params, jax.tree.map(lambda x: x[:32], SAMPLE))
+    # Later matrices differ, since the loop ends before the first is rounded.
+    assert (found["layers"]["up"][0] == expected["layers"]["up"][0]).mean() > 0.99
+
+
+@pytest.mark.thorough
+def test_what_it_cannot_follow_is_named_and_rounded_as_ever():
+    def loss(p, batch, key):
+        return CHAIN(
+            p | {"layers": jax.tree.map(lambda w: w[:3], p["layers"]), "last": 2 * p["last"]},
+            batch,
+            key,
+        )
+
+    with pytest.warns(match="some or all of last, layers/down, layers/up."):
         found = calibrated(engine_for(loss), first_params())
     nearest = rounded(first_params())
     assert_same(found["last"], nearest["last"])
-    assert (found["layers"]["down"] != nearest["layers"]["down"]).any()
+    is_same = (found["layers"]["down"] == nearest["layers"]["down"]).all((1, 2))
+    assert is_same.tolist() == [False, False, False, True]
+
+
+@pytest.mark.thorough
+def test_a_batch_may_lie_on_the_user_s_mesh():
+    rows = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+    engine = engine_for(devices=2, precision=NF4 | {"dtype": "bf16"})
+    found = calibrated(engine, first_params(), jax.device_put(SAMPLE, rows))
+    assert_same(found, calibrated(engine, first_params()))
+
+
+@pytest.mark.thorough
+def test_a_teacher_is_left_as_a_resume_will_read_it(tmp_path):
+    base = models.named("llama2-7b", layers=1, width=128, heads=2, hidden=128, vocab_size=50)
+    models.save_pretrained(tmp_path / "base", base, jax.device_get(base.init(jax.random.key(0))))
+    model, params = models.with_lora(*models.from_pretrained(tmp_path / "base"), 2)
+    objective = {"name": "distill", "teacher": str(tmp_path / "base")}
+    engine = make_engine(model, SGD, devices=1, precision=NF4, objective=objective)
+    state = engine.init(params, calibration={"input_ids": np.arange(48).reshape(4, 12)})
+    restored = jzero.restore(jzero.save(tmp_path / "run", engine, state), engine, params)
+    assert_same(restored.weights, state.weights)
 
 
 @pytest.mark.thorough
@@ -144,6 +186,8 @@ def test_what_it_cannot_do_is_refused():
         calibrated(engine_for(), params, SAMPLE | {"x": SAMPLE["x"] * np.nan})
     with pytest.raises(jzero.InputError, match="no rows"):
         calibrated(engine_for(), params, jax.tree.map(lambda x: x[:0], SAMPLE))
+    with pytest.raises(jzero.InputError, match="no rows"):
+        calibrated(engine_for(), params, jax.eval_shape(lambda: SAMPLE))
     with pytest.raises(jzero.InputError, match="cannot store 'last'"):
         calibrated(engine_for(), params | {"last": params["last"] * 1e5})
     with pytest.raises(jzero.ConfigError, match=r"precision\.frozen=None"):
@@ -170,6 +214,8 @@ def test_a_run_calibrates_once_and_alike_in_two_processes(tmp_path, capsys):
         "zero.stage": 3,
     }
     train = ["train", *(f"--config.{name}={value}" for name, value in settings.items())]
+    assert main([*train, f"--workdir={tmp_path / 'none'}", "--config.model.pretrained=None"]) != 0
+    assert "starts from random ones" in capsys.readouterr().err
     for steps in 1, 2:
         assert main([*train, f"--workdir={tmp_path / 'one'}", f"--config.steps={steps}"]) == 0
     assert capsys.readouterr().out.count("Calibrating") == 1
