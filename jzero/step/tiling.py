@@ -82,6 +82,8 @@ def _worth_tiling(
             continue
         segments = [trial.segment for trial in trials]
         able.append(leaf)
+        # A model may widen a 16-bit weight, as for logits in fp32.
+        held[leaf] *= max(trial.itemsize for trial in trials) // params[leaf].dtype.itemsize
         result_bytes = max(result_bytes, *(2 * trial.result_bytes for trial in trials))
 
     def peak(tiled: Sequence[int]) -> float:
@@ -136,6 +138,7 @@ class _OnTiles:
     def __init__(self, segment: BoundSegment, leaf: int, param: ParamSpec) -> None:
         self._original, self._weight = segment, TiledWeight(param)
         self._uses = self.result_bytes = 0
+        self.itemsize = param.dtype.itemsize  # the largest in which the segment uses it
         self.segment: Any = segment
         if leaf in segment.leaves:
             self._place, self.segment = segment.leaves.index(leaf), copy.copy(segment)
@@ -190,6 +193,7 @@ class _OnTiles:
             raise _NeededWholeError
         if not jnp.issubdtype(equation.outputs[0].dtype, jnp.floating):
             raise _NeededWholeError
+        self.itemsize = max(self.itemsize, equation.inputs[place].dtype.itemsize)
         others = [jnp.asarray(x, equation.inputs[1 - place].dtype) for x in others]
         if name == "transpose":
             return weight.then(equation, 0, [], equation.params["permutation"].index(weight.axis))

@@ -224,6 +224,14 @@ def test_nothing_is_tiled_if_as_large_a_weight_stays_whole():
 
 
 @pytest.mark.thorough
+def test_a_table_counts_in_the_widest_type_that_the_model_gives_it():
+    params, bf16 = parameters(1203, unused=(50_000,)), {"precision": {"dtype": "bf16"}}
+    assert layout_of(model(), params, **bf16).tiled == ()
+    widened = model(head=lambda p, x: x.astype("float32") @ p["table"].astype("float32").T)
+    assert layout_of(widened, params, **bf16).tiled == ("table",)
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_in_16_bits_it_is_as_near_the_plain_loop_as_a_whole_gather(dtype, monkeypatch):
     params, data = parameters(1203), batches(1203)[:1]
