@@ -21,7 +21,7 @@ from convergence import MODEL as GPT2
 
 import jzero
 
-STEPS, LORA_STEPS, ROWS, HELD_OUT = 600, 200, 16, 64  # the last counts batches
+STEPS, LORA_STEPS, ROWS, HELD_OUT = 1800, 200, 16, 64  # the last counts batches
 RANK, MOST = 8, 0.01
 LLAMA = jzero.models.Llama(
     vocab_size=256, max_length=LENGTH, width=64, layers=2, heads=4, hidden=192
