@@ -157,10 +157,13 @@ class _Calibration:
         leaves, missed = list(self._leaves), []
         for leaf, form in self._forms.items():
             stored, is_done = self._stored[leaf], self._is_done[leaf]
-            if not is_done.all():
-                missed.append(self._paths[leaf])
-                stored = np.where(is_done, stored, encoded(leaves[leaf], form, missed[-1]))
-            leaves[leaf] = decoded(stored, form)
+            if is_done.all():
+                leaves[leaf] = decoded(stored, form)
+                continue
+            missed.append(path := self._paths[leaf])
+            if is_done.any():  # otherwise the store quantises it, shard by shard
+                plain = encoded(leaves[leaf], form, path)
+                leaves[leaf] = decoded(np.where(is_done, stored, plain), form)
         if missed:
             warn(
                 f"The calibration finds no plain matmul for some or all of {', '.join(missed[:3])}"

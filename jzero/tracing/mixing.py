@@ -50,14 +50,11 @@ def parts_rows(equation: Equation, twin: Equation, operands: Sequence[Relation])
     if before[:1] != (rows,) or twin.inputs[0].shape[:1] != (2 * rows,):
         return False
     twice = twin.outputs[0].shape
-    if equation.name == "reshape":
-        pairs = zip(after[1:2], twice[1:2], strict=False)
-        return after[:1] == twice[:1] != (1,) and any(
-            few < rows and few < many for few, many in pairs
-        )
-    return (
-        after[0] < rows and after[0] < twice[0] and (equation.params.get("strides") or [1])[0] == 1
-    )
+    if equation.name == "reshape":  # to [stretches, the rows of each, ...]
+        has_stretches = len(after) > 1 and after[:1] == twice[:1] != (1,)
+        return has_stretches and len(twice) > 1 and after[1] < min(rows, twice[1])
+    is_strided = (equation.params.get("strides") or [1])[0] > 1
+    return after[0] < min(rows, twice[0]) and not is_strided
 
 
 def is_dispatch(cause: Cause) -> bool:
