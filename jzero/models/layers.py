@@ -3,6 +3,7 @@
 Matmuls run in the type of their weights. Norms and softmax are computed in fp32.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -102,8 +103,11 @@ class Norm(nn.Module):
 
 
 def gelu(x: jax.Array, exact: bool = False) -> jax.Array:
-    # Its cube overflows fp16 from an input of 41.
-    return jax.nn.gelu(x.astype(jnp.float32), approximate=not exact).astype(x.dtype)
+    y = x.astype(jnp.float32)  # its cube overflows fp16 from an input of 41
+    if exact:
+        return jax.nn.gelu(y, approximate=False).astype(x.dtype)
+    # The usual (1 + tanh(z)) / 2 is sigmoid(2 z). On a GPU, XLA would store the tanh in fp32.
+    return (y * jax.nn.sigmoid((8 / math.pi) ** 0.5 * (y + 0.044715 * y**3))).astype(x.dtype)
 
 
 def dropout(module: nn.Module, x: jax.Array, rate: float, length: int) -> jax.Array:
