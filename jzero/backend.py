@@ -44,6 +44,7 @@ class Backend:
     kernels: tuple[str, ...] = ()  # the fused attention kernels to try, fastest first
     interprets_kernels: bool = False  # as plain JAX, which a CPU can run
     overlaps: bool = True  # by default, in a loop over layers that has collectives
+    unrolls: bool = False  # short stacks of layers, as far as `Config.unroll` allows
     splits_tick: bool = True  # a pipeline sends after each pass, and not after all of a tick's
     updates_by_layer: bool = False  # also where the optimizer state is on the device
     matmul_multiple: int = 1  # XLA pads a matmul's operands to multiples of this, at each call
@@ -75,7 +76,9 @@ class Backend:
         """XLA's options that decide which form of a fused kernel runs."""
         return {"xla_gpu_deterministic_ops": True} if self.deterministic else {}
 
-    def workaround_options(self, has_tensor_axis: bool, is_offloaded: bool) -> dict[str, Any]:
+    def workaround_options(
+        self, has_tensor_axis: bool, is_offloaded: bool, stacks_residuals: bool
+    ) -> dict[str, Any]:
         """XLA's options that switch off what does harm in such a step."""
         is_harmful = {
             "all-reduce-promotion": self.aborts_on_bf16_sums and has_tensor_axis,
@@ -89,7 +92,7 @@ class Backend:
         options: dict[str, Any] = {NO_PASSES: passes} if passes else {}
         # With it, JAX 0.11 runs a matmul twice if its result is both used and saved in a stack.
         no_fusion = {"xla_gpu_enable_dynamic_slice_fusion": False}
-        return options | no_fusion if self.repeats_matmuls else options
+        return options | no_fusion if self.repeats_matmuls and stacks_residuals else options
 
 
 def for_cpu(processes: int = 1) -> Backend:
@@ -121,6 +124,7 @@ def for_gpu(card: str, capability: tuple[int, ...], is_described: bool = False) 
         capability=capability,
         is_described=is_described,
         kernels=("cuDNN", "Triton"),
+        unrolls=True,
         matmul_multiple=8,
         tile=8192,  # each tile adds to the weights' gradients, which is cheap beside so many tokens
         unset="garbage",

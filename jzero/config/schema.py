@@ -64,6 +64,12 @@ class Config(Section):
         "Take a loss's masked means over the global batch, and warn if it is no mean over rows.",
     )
     objective: Objective = Objective()
+    unroll: int = setting(
+        32,
+        "On GPUs, run a stack of up to so many layers without a loop, if none of it travels. "
+        "That is faster, and compiles longer. 0 is off.",
+        least=0,
+    )
 
     def _check(self) -> None:
         if self.seed >= 2**32:

@@ -58,11 +58,11 @@ def with_matmuls_of(record: Backend, fn: Callable[..., Any]) -> Callable[..., An
     return backend.using(Backend(matmul_precision=record.matmul_precision))(unannotated(fn))
 
 
-def compiler_options(record: Backend, config: Config) -> dict[str, Any]:
+def compiler_options(record: Backend, config: Config, is_unrolled: bool = False) -> dict[str, Any]:
     # The CPU's memory-optimised scheduler would save up to a tenth. It is left off, because under
     # it JAX 0.10 mixes up two all-gathers, and hangs or computes garbage.
     is_gpu, is_offloaded = record.card is not None, moves_anything(config.offload)
-    options = record.workaround_options(config.mesh.tensor > 1, is_offloaded)
+    options = record.workaround_options(config.mesh.tensor > 1, is_offloaded, not is_unrolled)
     if is_gpu:
         options |= _FOR_GPUS
     if is_gpu and config.overlap is not False:

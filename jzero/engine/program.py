@@ -35,7 +35,7 @@ from jzero.sharding.layout import Layout
 from jzero.sharding.specify import Rules
 from jzero.sharding.state import State
 from jzero.step.binding import BoundStep, bind_step
-from jzero.step.plan import plan
+from jzero.step.plan import plan, unrolls_all
 from jzero.step.step import Health, eval_step, train_step
 from jzero.tracing.annotations import unannotated_chain
 
@@ -81,7 +81,7 @@ class Program:
         self._is_unannotated = False
 
         state, everywhere = self.store.arg_shardings, NamedSharding(mesh, P())
-        options = compiler_options(self.backend, config)
+        options = compiler_options(self.backend, config, unrolls_all(self.plan, self.backend))
         jit = functools.partial(jax.jit, static_argnums=2, compiler_options=options)
         # Described devices would drop the memory kinds from these.
         inputs: Any = {} if self.backend.is_described else {"in_shardings": (state, None)}

@@ -26,7 +26,7 @@ from jzero.sharding.state import State
 from jzero.step.cuts import cut_loss
 from jzero.step.fp8 import Fp8Model, read_only_in_fp8
 from jzero.step.means import MaskedMeans, with_global_means
-from jzero.step.plan import Plan, weight_gather
+from jzero.step.plan import Plan, deepest_unrolled, weight_gather
 from jzero.step.regrouping import Regrouping
 from jzero.step.segments import ShardedSegment, Signature, signatures
 from jzero.step.split_rows import on_own_tokens, warning_of_gathers
@@ -60,6 +60,7 @@ class BoundStep:
     table: Table
     forward_table: Table
     overlap: bool | None
+    unrolled: frozenset[int]  # the positions of the stacks that run without a loop
     exchange: Exchange
     gather: WeightGather
     tiled: frozenset[int]  # the leaves that segments take as shards: see step/tiling.py
@@ -169,6 +170,7 @@ def bind_step(
     one_term = _one_term(segments) if batches.length == chunks.stages == 1 else set()
     summing = GradientSumWithState if any(p.is_overwritten for p in params) else GradientSum
     overlap = config.overlap if backend.current().overlaps else bool(config.overlap)
+    deepest = deepest_unrolled(plan, backend.current())
     size = chunks.stages, chunks.chunks, batches.length
     stages = tuple(chunks.describe()) if chunks.stages > 1 else ()
     names = tuple(map(_describe, chunks.segments)) if regrouping else ()
@@ -188,6 +190,7 @@ def bind_step(
         table=make_table(settings.schedule, *size, ahead=_runs_ahead(plan, overlap)),
         forward_table=make_table(settings.schedule, *size, forward_only=True),
         overlap=overlap,
+        unrolled=frozenset(x.position for x in segments if 0 < (x.layers or 0) <= deepest),
         exchange=exchange,
         gather=gather,
         tiled=frozenset(tiled),

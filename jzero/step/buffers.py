@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence, Set
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import jax
@@ -98,14 +99,17 @@ class Stash(_Shared):
         slots: int,
         memory: Memory,
         has_carries: bool = False,  # and nothing else, so their second axis is usually tokens
+        unrolled: Set[int] = frozenset(),  # these segments' layers have buffers of their own
     ) -> None:
         self._parts = tensor_axis.size() if has_carries else 1
-        self._depths = [max(share.counts) for share in shares]
-        stacked = [
-            [jax.ShapeDtypeStruct((slots * depth, *x.shape), x.dtype) for x in shapes]
-            for shapes, depth in zip(lists, self._depths, strict=False)
-        ]
-        super().__init__(stacked, [share.holders for share in shares])
+        self._depths, self._unrolled = [max(share.counts) for share in shares], unrolled
+
+        def stacked(position: int, shapes: Shapes) -> Shapes:
+            rows = slots * self._depths[position]
+            rows, copies = (1, rows) if position in unrolled else (rows, 1)
+            return [jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for x in shapes] * copies
+
+        super().__init__([*starmap(stacked, enumerate(lists))], [share.holders for share in shares])
         self.name, self._memory, travels = name, memory, memory is not Memory.DEVICE
         self.load, self.save = Transfer(self.get, travels), Transfer(self.put, travels)
 
@@ -135,6 +139,9 @@ class Stash(_Shared):
 
     def _places(self, at: SegmentPass) -> dict[Name, tuple[ShardSpec, ShardSlice]]:
         position = at.segment.position
-        row = ShardSlice(at.job.slot * self._depths[position] + at.layer.index)
-        pairs = zip(self.names(position), self._lists[position], strict=True)
-        return {name: (self._spec(like), row) for name, like in pairs}
+        row = at.job.slot * self._depths[position] + at.layer.index
+        pairs = list(zip(self.names(position), self._lists[position], strict=True))
+        if position in self._unrolled:
+            count = len(pairs) // self._depths[position]
+            pairs, row = pairs[row * count : (row + 1) * count], 0
+        return {name: (self._spec(like), ShardSlice(row)) for name, like in pairs}

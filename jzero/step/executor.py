@@ -141,6 +141,9 @@ class Executor:
 
     def _repeated(self, work: LayerWork, at: SegmentPass, loop: LoopState) -> LoopState:
         position, host_steers = at.segment.position, backend.current().host_steers_loops
+        if position in self.step.unrolled:
+            with jax.named_scope(f"{LAYERS_SCOPE}{position}"):
+                return work.unrolled(at, at.segment.layers or 1, loop)
         counts, rounds = self.step.partition.shares[position].counts, Rounds(at.layers)
         if host_steers:
             fewest = min(filter(None, counts))

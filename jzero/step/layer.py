@@ -103,7 +103,7 @@ class TrainLayer(EvalLayer):
         where = step.partition.shares, step.table.slots, memory
         residuals = [*(pullback.residuals for pullback in inner), jax.tree.leaves(self._inputs[-1])]
         has_carries = step.plan.config.recompute == "full"
-        self.residuals = Stash("residuals", residuals, *where, has_carries)
+        self.residuals = Stash("residuals", residuals, *where, has_carries, step.unrolled)
         self.wgrad_inputs = Stash("wgrad_inputs", [s.wgrad_inputs for s in self._splits], *where)
 
     def start(self) -> LoopState:

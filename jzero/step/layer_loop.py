@@ -4,6 +4,7 @@ Within one round, a layer's matmuls wait for its gather, and its reduction waits
 overlapped loop reads for the next layer, and writes for the one before, while this one computes.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -43,7 +44,7 @@ class Rounds(NamedTuple):
 class LayerWork(NamedTuple):
     """What one pass does for one layer."""
 
-    reads: Sequence[Transfer]
+    reads: Sequence[Transfer]  # the weights, and then what an earlier pass saved
     # (at, loop, the arrays of each read) -> (loop, the arrays for each write)
     compute: Callable[..., tuple[LoopState, list[Arrays]]]
     writes: Sequence[Transfer] = ()
@@ -56,13 +57,34 @@ class LayerWork(NamedTuple):
         return setting and any(transfer.travels for transfer in transfers)
 
     def once(self, at: SegmentPass, loop: LoopState) -> LoopState:
-        loop, results = self.compute(at, loop, *(widened(x.run(at, loop)) for x in self.reads))
+        return self._finish(at, loop, [read.run(at, loop) for read in self.reads])
+
+    def _finish(self, at: SegmentPass, loop: LoopState, inputs: Sequence[Arrays]) -> LoopState:
+        loop, results = self.compute(at, loop, *map(widened, inputs))
         for write, arrays in zip(self.writes, results, strict=True):
             loop = write.run(at, loop, arrays)
         return loop
 
     def plain(self, at: SegmentPass, rounds: Rounds, loop: LoopState) -> LoopState:
         return rounds.loop(lambda step, loop: self.once(at.after(step), loop), loop)
+
+    def unrolled(self, at: SegmentPass, layers: int, loop: LoopState) -> LoopState:
+        """As `plain`, with each layer written out. Residuals then need no copy into a stack."""
+        fields = ("d_carries", "grads") if at.reverse else ("carries",)
+        fixed = {leaf: at.shards[leaf] for leaf in at.segment.leaves}, at.first
+        for step in range(layers):
+            flowing = {field: getattr(loop, field) for field in fields}
+            saved = [read.run(at.after(step), loop) for read in self.reads[1:]]
+            # The barrier keeps the layers apart, as a loop does. Otherwise XLA would hold on to
+            # what is meant to be recomputed, and put off adding the gradients to their sums.
+            flowing, saved, (own, first) = lax.optimization_barrier((flowing, saved, fixed))
+            shards = [own.get(leaf, shard) for leaf, shard in enumerate(at.shards)]
+            here, loop = at._replace(step=step, shards=shards), dataclasses.replace(loop, **flowing)
+            # A matmul reads its weights in place from a row that XLA knows. But to add to such a
+            # row, XLA would copy the whole stack.
+            weights = self.reads[0].run(here, loop)
+            loop = self._finish(here._replace(first=first), loop, [weights, *saved])
+        return loop
 
     def overlapped(self, at: SegmentPass, rounds: Rounds, loop: LoopState) -> LoopState:
         """As `plain`, for at least one round."""

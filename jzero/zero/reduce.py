@@ -208,7 +208,7 @@ class GradientSum:
     def _dtype(self, leaf: int) -> np.dtype:
         """The type of a sum. A lone term that arrives in 16 bits may as well wait in them."""
         param = self.params[leaf]
-        stays = param.split and not param.sum_over  # no other device has these experts
+        stays = not param.sum_over  # there is one device, or no other has these experts
         is_final = stays or (param.gradient.over and not param.replicas_over)
         arrives = param.dtype if stays else param.reduce_dtype
         is_plain = self.collectives == Collectives() and param.gradient.memory is Memory.DEVICE

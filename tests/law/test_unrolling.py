@@ -1,0 +1,83 @@
+"""On a GPU, a short stack of layers runs without a loop. That changes no result and no memory."""
+
+import random
+
+import jax
+import numpy as np
+import own_models
+import pytest
+from gpu_plans import needs_extra, plan
+from reference import MLP, assert_law, make_engine, mlp_params, normal, regression_batches, thorough
+from test_law import OPTIMIZERS, random_model
+
+import jzero
+from jzero.gpu.roofline import MATMULS, OTHER
+
+SGD = OPTIMIZERS["momentum"]
+LLAMA = jzero.models.Llama(
+    vocab_size=8, max_length=512, width=4096, layers=4, heads=32, hidden=8192
+)
+
+
+def has_loop(engine, state, batch):
+    return "layers1/while" in engine.lower(state, batch).as_text(debug_info=True)
+
+
+@pytest.mark.parametrize(
+    ("devices", "micro", "settings"),
+    [
+        (2, 1, {"stage": 1, "recompute": "matmuls"}),
+        thorough(1, 4, {"stage": 3}),
+        thorough(2, 2, {"stage": 0, "offload": {"optimizer": "cpu"}}),
+    ],
+)
+def test_law(as_on_a_gpu, devices, micro, settings):
+    chain, params = random_model(random.Random(devices + micro), 3, has_experts=micro == 2)
+    batches = regression_batches(4, steps=2)
+    engine, state = assert_law(chain, params, SGD, batches, devices, micro, **settings)
+    assert not has_loop(engine, state, batches[0])
+
+
+@pytest.mark.parametrize("model", ["gpt2", thorough("scan")])
+def test_law_for_a_plain_loss_function(as_on_a_gpu, monkeypatch, model):
+    monkeypatch.setattr("jzero.step.cuts.SMALLEST_SEGMENT", 1)
+    sizes = {"vocab": 16, "length": 4} if model == "gpt2" else {}
+    shapes = getattr(own_models, f"{model}_shapes")(layers=4, width=8, **sizes)
+    params, rng = normal(0, {name: x.shape for name, x in shapes.items()}), np.random.default_rng(0)
+    batch = {"input_ids": rng.integers(16, size=(4, 4)), "x": normal(1, (4, 8))}
+    loss = getattr(own_models, f"{model}_loss")
+    engine, _ = assert_law(loss, params, SGD, [batch] * 2, 2, 1, stage=1)
+    assert all(step.unrolled for step in engine._program._bound.values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "stays"),
+    [
+        ({"unroll": 4}, False),
+        ({"unroll": 3}, True),
+        ({"unroll": 0}, True),
+        ({"stage": 2}, True),
+        ({"recompute": "full"}, True),
+        ({"offload": {"activations": "cpu"}}, True),
+        ({"pipeline": {"stages": 2}}, True),
+    ],
+    ids=str,
+)
+def test_where_the_loop_stays(as_on_a_gpu, settings, stays):
+    engine = make_engine(MLP, SGD, devices=2, **{"stage": 0} | settings)
+    state = engine.init(jax.eval_shape(lambda: mlp_params(layers=4)))
+    assert has_loop(engine, state, regression_batches(4, 1)[0]) == stays
+
+
+@needs_extra
+@pytest.mark.parametrize("kind", ["plain", thorough("recomputed"), thorough("nf4")])
+def test_it_moves_fewer_bytes_in_the_same_memory(kind):
+    """XLA would keep what the backward pass is to make again, such as widened weights."""
+    model, settings = LLAMA, {"recompute": "matmuls" if kind == "recomputed" else "none"}
+    if kind == "nf4":
+        model, _ = jzero.models.with_lora(LLAMA, LLAMA.init, 8)
+        settings["precision"] = {"dtype": "bf16", "frozen": "nf4"}
+    loop, unrolled = (plan(model, length=512, unroll=n, **settings) for n in (0, 32))
+    assert unrolled.device_bytes < 1.05 * loop.device_bytes
+    assert unrolled.roofline.parts[MATMULS].flops <= loop.roofline.parts[MATMULS].flops
+    assert unrolled.roofline.parts[OTHER].nbytes < loop.roofline.parts[OTHER].nbytes
