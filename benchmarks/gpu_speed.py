@@ -15,8 +15,9 @@ The contenders run one after another, each in processes of its own, from the sam
 and on the same batches. One that does not fit is reported as such.
 
 The TFLOP/s leave out recomputation, and count attention without its causal mask. Beside a figure
-that halves attention, compare tokens/s. Under offload, jzero and PyTorch keep the weights,
-gradients and moments on the host, and hand-written JAX only the moments.
+that halves attention, compare tokens/s. In the mode `offload`, jzero and PyTorch keep the weights,
+gradients and moments on the host. In `moments`, hand-written JAX keeps Adam's moments there, and
+jzero as many bytes.
 
 It has not run on a GPU yet. This runs the same code on two CPU devices, at tiny sizes:
 
@@ -49,10 +50,11 @@ MODELS = {
     "gpt2-tiny": (Model(2, 64, 4, 256, 257, 32), 2),
     "llama-tiny": (Model(2, 64, 4, 176, 256, 32, is_llama=True), 2),
 }
-SIDES, MODES = ("jzero", "jax", "torch"), ("zero0", "zero3", "offload")
+SIDES, MODES = ("jzero", "jax", "torch"), ("zero0", "zero3", "moments", "offload")
+LACKING = {("jax", "offload"), ("torch", "moments")}
 USUAL, TINY = ("gpt2-124m", "gpt2-1.5b", "llama2-7b"), ("gpt2-tiny", "llama-tiny")
-QUICK = {"gpt2-124m": ["zero0"], "llama-1b": ["zero0"], "llama-3b": ["offload"]}
-QUICK_ON_CPU = {"gpt2-tiny": ["zero0"], "llama-tiny": ["offload"]}
+QUICK = {"gpt2-124m": ["zero0"], "llama-1b": ["zero0"], "llama-3b": ["moments", "offload"]}
+QUICK_ON_CPU = {"gpt2-tiny": ["zero0"], "llama-tiny": ["moments", "offload"]}
 PACKED = ("llama-1b", "gpt2-tiny")
 WARM_UP, TOLERANCE = 3, 0.01  # the frameworks round to bf16 in different places
 
@@ -78,7 +80,7 @@ def peak_of(name):
 
 def measure(task, args, python, peak):
     """Prints a row. Returns the team and its tokens/s, unless it did not fit."""
-    steps = args.steps or (1 if args.quick and task.mode == "offload" else 5)
+    steps = args.steps or (1 if args.quick and task.uses_host else 5)
     try:
         with Team(task, python) as team:
             team.run(WARM_UP)
@@ -132,11 +134,11 @@ def parse():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--quick", action="store_true", help="three rows, in a few minutes")
+    add("--quick", action="store_true", help="three models, in about ten minutes")
     add("--peers", metavar="VENV", help="the environment with PyTorch; default: this one")
     add("--models", nargs="+", choices=MODELS, help="default: gpt2-124m, gpt2-1.5b and llama2-7b")
     add("--sides", nargs="+", choices=SIDES, default=SIDES)
-    add("--modes", nargs="+", choices=MODES, help="replicated, sharded, offloaded")
+    add("--modes", nargs="+", choices=MODES, help="replicated, sharded, partly or all offloaded")
     add("--rows", type=int, help="for each device; default: 2 to 16, by the model")
     add("--recompute", action="store_true", help="keep only each block's input")
     add("--eager", action="store_true", help="leave out torch.compile")
@@ -175,6 +177,7 @@ def main():
             Task(side, mode, model, rows, devices, bf16=True, **options)
             for mode in modes
             for side in args.sides
+            if (side, mode) not in LACKING
         ]
         if args.quick and "jzero" in args.sides and name in PACKED:
             # One document to a row has the same losses and arithmetic, in the kernel for packing.

@@ -83,7 +83,7 @@ class Model:
 @dataclasses.dataclass(frozen=True)
 class Task:
     side: str  # jzero, jax, torch, deepspeed or matmul
-    mode: str  # zero0 to zero3, offload, pipeline or processes
+    mode: str  # zero0 to zero3, moments, offload, pipeline or processes
     model: Model
     rows: int
     devices: int
@@ -99,6 +99,10 @@ class Task:
     @property
     def uses_torch(self):
         return self.side in ("torch", "deepspeed")
+
+    @property
+    def uses_host(self):
+        return self.mode in ("moments", "offload")
 
     @property
     def processes(self):
@@ -124,7 +128,8 @@ class Task:
         else:
             layout = "pipeline" if self.mode == "pipeline" else f"ZeRO-{self.stage}"
             name = f"{'DeepSpeed' if self.side == 'deepspeed' else 'jzero'} {layout}"
-        endings = {"offload": "offload", "processes": f"{self.devices} processes"}
+        endings = {"moments": "moments", "offload": "offload"}
+        endings["processes"] = f"{self.devices} processes"
         notes = "packed" * bool(self.documents), "experts split" * self.splits_experts
         notes += ("tuned" * self.keeps_memory,)
         return ", ".join(filter(None, [name, endings.get(self.mode), *notes, self.experts_form]))

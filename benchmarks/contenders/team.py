@@ -130,7 +130,7 @@ def _wider_limits(task):
     from jzero.offload.limits import raise_limits
 
     variables = dict(os.environ)
-    raise_limits(Config(offload={"optimizer": "cpu"} if task.mode == "offload" else {}), variables)
+    raise_limits(Config(offload={"optimizer": "cpu"} if task.uses_host else {}), variables)
     return {name: value for name, value in variables.items() if name not in os.environ}
 
 

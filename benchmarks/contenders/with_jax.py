@@ -104,7 +104,7 @@ def sharded(task, mesh, params):
     moments = jax.tree.map(
         lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(OPTIMIZER.init, params)
     )
-    home = functools.partial(sharding, memory="pinned_host" if task.mode == "offload" else "device")
+    home = functools.partial(sharding, memory="pinned_host" if task.uses_host else "device")
     shardings = jax.tree.map(sharding, params), jax.tree.map(home, moments)
     step = jax.jit(step, donate_argnums=0, out_shardings=(shardings, NamedSharding(mesh, P())))
     return step, jax.device_put((params, moments), shardings)

@@ -24,6 +24,8 @@ def config_of(task):
     }
     if task.splits_experts:
         settings["mesh"] = {"expert": task.devices}
+    if task.mode == "moments":
+        settings["offload"] = {"optimizer": "cpu", "ratio": 2 / 3 if task.bf16 else 1}
     if task.mode == "offload":
         settings["offload"] = {"optimizer": "cpu", "gradients": "cpu", "params": "cpu"}
     if task.mode == "pipeline":
