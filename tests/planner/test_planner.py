@@ -307,7 +307,8 @@ def test_largest_model_fits_and_a_larger_one_does_not():
     given = {"gpu": "a100", "length": 512}
     model = jzero.largest_model(offload=False, **given)
     count = sum(leaf.size for leaf in jax.tree.leaves(model.param_shapes()))
-    assert 0.8 < 18 * count / (0.92 * 81050 * 2**20) < 1
+    # One micro-batch leaves its gradient in 16 bits.
+    assert 0.8 < 16 * count / (0.92 * 81050 * 2**20) < 1
     larger = dataclasses.replace(model, layers=round(1.2 * model.layers))
     assert jzero.plan(larger, rows=1, **given).config.offload.optimizer == "cpu"
 
