@@ -20,7 +20,9 @@ class Precision(Section):
     )
     grad_dtype: DType = setting("fp32", "Gradient accumulation type.")
     reduce_dtype: DType | None = setting(
-        None, "Gradient communication type. Default: each parameter's compute type."
+        None,
+        "Gradient communication type. Default: each parameter's compute type, "
+        "but fp32 with fp8, int8 moments or bf16 masters.",
     )
     keep_fp32: tuple[str, ...] = setting(
         (), "Globs of parameters that compute in fp32, such as *norm."

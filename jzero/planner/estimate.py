@@ -366,9 +366,11 @@ def _places(offload: Offload) -> dict[str, str]:
 
 
 def _spared_by_one_term(tensor: ParamSpec) -> float:
-    """With one micro-batch, a gradient that is already summed waits in the type that it came in."""
-    is_final = not tensor.sum_over or (tensor.gradient.over and not tensor.replicas_over)
-    share = max(1 - tensor.reduce_dtype.itemsize / tensor.grad_dtype.itemsize, 0)
+    """With one micro-batch, a gradient that is already summed may wait in 16 bits."""
+    is_final = (tensor.split and not tensor.sum_over) or (
+        tensor.gradient.over and not tensor.replicas_over
+    )
+    share = max(1 - tensor.total_dtype.itemsize / tensor.grad_dtype.itemsize, 0)
     return bool(is_final) * share * _gradient_bytes(tensor)
 
 

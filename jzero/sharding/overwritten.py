@@ -31,5 +31,6 @@ def overwritten_spec(param: ParamSpec, config: Config) -> ParamSpec:
         gathers_once=False,
         is_exact=True,
         is_overwritten=True,
+        rounds_sum=False,
         is_rounded=False,
     )

@@ -109,12 +109,14 @@ def specify(
         is_zero_3 = stage >= 3 and sharded.layer_size >= config.zero.keep_whole_below
         # It travels to its stages in any case. Gathered in the update, it would be whole on all.
         gathers_once = trainable and stage >= 1 and PIPE in sharded.over and not is_zero_3
+        rounds_sum = trainable and dtype != FP32 and sums_in_fp32(config)
+        reduce_dtype = DTYPES[precision.reduce_dtype] if precision.reduce_dtype else dtype
         return ParamSpec(
             path=path,
             trainable=trainable,
             dtype=dtype,
             grad_dtype=FP32 if keep_fp32 else DTYPES[precision.grad_dtype],
-            reduce_dtype=DTYPES[precision.reduce_dtype] if precision.reduce_dtype else dtype,
+            reduce_dtype=FP32 if rounds_sum else reduce_dtype,
             parameter=sharded if is_zero_3 or gathers_once else replicated,
             gradient=gradient,
             optimizer=sharded if stage >= 1 else replicated,
@@ -125,6 +127,7 @@ def specify(
             is_stack=index in stacks,
             is_exact=keep_fp32 or not is_float or bool(quantised),
             is_rounded=trainable and precision.master == "bf16" and not keep_fp32,
+            rounds_sum=rounds_sum,
         )
 
     params = tuple(spec_of(i, flag) for i, flag in enumerate(frozen_flags(rules.frozen, shapes)))
@@ -146,6 +149,16 @@ def specify(
             f"The paths look like {paths[:3]}."
         )
     return params
+
+
+def sums_in_fp32(config: Config) -> bool:
+    """Whether a coarse rounding would magnify the noise of a 16-bit sum over devices."""
+    precision, moments = config.precision, config.optimizer.state_dtype
+    is_coarse = precision.matmul == "fp8" or precision.master == "bf16" or moments == "int8"
+    # These make the sum depend on the layout in any case, so the wider messages would buy nothing.
+    is_compressed = config.compress.gradients != "none" or config.optimizer.is_one_bit
+    is_noisy = is_compressed or precision.grad_dtype != "fp32"
+    return is_coarse and not is_noisy and precision.reduce_dtype is None
 
 
 def _as_bytes(spec: ShardSpec, form: Quantised) -> tuple[ShardSpec, Quantised]:

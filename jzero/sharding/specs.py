@@ -246,6 +246,12 @@ class ParamSpec:
     is_exact: bool = False  # an integer, or kept in fp32: never to be rounded
     is_overwritten: bool = False  # state that its gradient replaces, unseen by the optimizer
     is_rounded: bool = False  # trained in bf16 with no master copy, by stochastic rounding
+    rounds_sum: bool = False  # its gradient is summed in fp32, and only the total rounded to bf16
+
+    @property
+    def total_dtype(self) -> np.dtype:
+        """The type that holds all that the update reads of a gradient that has been reduced."""
+        return DTYPES["bf16"] if self.rounds_sum else self.reduce_dtype
 
     @property
     def true_shape(self) -> tuple[int, ...]:

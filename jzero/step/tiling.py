@@ -101,7 +101,8 @@ def _is_plain(param: ParamSpec) -> bool:
     if not spec.over or spec.stacked or param.gathers_once or param.is_overwritten:
         return False
     is_float = jnp.issubdtype(param.dtype, jnp.floating)
-    return is_float and param.dtype in (FP32, param.reduce_dtype)
+    # With `rounds_sum`, a tile is summed in fp32 and then rounded, as the total would be.
+    return is_float and (param.rounds_sum or param.dtype in (FP32, param.reduce_dtype))
 
 
 def _as_shard(param: ParamSpec) -> ParamSpec:

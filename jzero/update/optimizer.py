@@ -205,7 +205,7 @@ class ShardedOptimizer:
     ) -> tuple[_Arrays, Report]:
         """The whole update, as it would run on one device."""
         state = {i: g for i, g in grads.items() if self._params[i].is_overwritten}
-        grads = {i: g.astype(FP32) / scale for i, g in grads.items() if i not in state}
+        grads = {i: _total(g, self._params[i]) / scale for i, g in grads.items() if i not in state}
         norm = jnp.sqrt(sum(jnp.sum(g * g) for g in grads.values()))
         if self._clip_norm:
             grads = optax.tree.scale(jnp.minimum(1, self._clip_norm / (norm + 1e-6)), grads)
@@ -299,6 +299,13 @@ class ShardedOptimizer:
         master = master_params(state)
         copies = {i: state.weights[i] for i, t in self._trained.items() if t.has_master}
         return _Arrays({i: master[i] for i in self._trained}, copies, state.opt_state)
+
+
+def _total(grad: jax.Array, param: ParamSpec) -> jax.Array:
+    """A summed gradient in fp32. Where some layouts store it in bf16, all must round it so."""
+    grad = grad.astype(FP32)
+    # XLA would drop a cast there and back.
+    return jax.lax.reduce_precision(grad, 8, 7) if param.rounds_sum else grad
 
 
 def _specs(params: Mapping[int, ParamSpec | None]) -> dict[int, ShardSpec]:

@@ -16,7 +16,7 @@ from jzero import backend
 from jzero.sharding import local, slices, tensor_axis
 from jzero.sharding.axes import AxisNames
 from jzero.sharding.slices import Index, ShardSlice
-from jzero.sharding.specs import Memory, ParamSpec
+from jzero.sharding.specs import FP32, Memory, ParamSpec
 from jzero.zero import shards
 from jzero.zero.gather import messages
 from jzero.zero.rows import View
@@ -26,6 +26,7 @@ from jzero.zero.unsharded import Unsharded
 Gradients = dict[int, Shard]  # by the index of the leaf
 Arrays = dict[int, jax.Array]  # likewise
 Collective = Callable[[Sequence[jax.Array], Sequence[ParamSpec]], list[jax.Array]]
+_TURNS = 3  # with fewer, Llama-2 7B takes more memory in fp8 than in bf16
 
 
 def reduce_scatter(grads: Sequence[jax.Array], params: Sequence[ParamSpec]) -> list[jax.Array]:
@@ -76,6 +77,14 @@ def all_reduce(grads: Sequence[jax.Array], params: Sequence[ParamSpec]) -> list[
     return [lax.psum(x, param.replicas_over) for x, param in zip(grads, params, strict=True)]
 
 
+def _cast(grad: jax.Array, param: ParamSpec, dtype: np.dtype) -> jax.Array:
+    """`grad.astype(dtype)`. With `rounds_sum`, a 16-bit term has the same bits in every layout."""
+    if not param.rounds_sum or grad.dtype == FP32:
+        return grad.astype(dtype)
+    # XLA skips the rounding of a 16-bit result that is widened at once, but not of a stored one.
+    return lax.reduce_precision(grad.astype(FP32), 8, jnp.finfo(grad.dtype).nmant).astype(dtype)
+
+
 class Collectives(NamedTuple):
     """The two collectives that sum gradients. ZeRO++ puts quantised ones in their place."""
 
@@ -118,7 +127,7 @@ class GradientSum:
                 continue
             home, spec, at = self.home(leaf), self.params[leaf].gradient, ShardSlice(rows[leaf])
             chex.assert_shape(gradient, spec.local_shape[at.row is not None :])
-            total = gradient.astype(sums[home].dtype)
+            total = _cast(gradient, self.params[leaf], sums[home].dtype)
             total = total.reshape(slices.shape_of(spec.local_shape, spec, at))
             if not self._overwrites(leaf):
                 total = shards.read(sums[home], spec, at) + total
@@ -193,9 +202,24 @@ class GradientSum:
         return lax.fori_loop(0, layers, one_layer, sums | fresh)
 
     def _send(self, collective: Collective, grads: Arrays) -> Arrays:
-        """Runs `collective` in each gradient's `reduce_dtype`."""
+        """Runs `collective` in each gradient's `reduce_dtype`.
+
+        Widened to fp32 all at once, a layer's gradients would raise the peak. So they take turns.
+        """
+        widened = [i for i in grads if self.params[i].rounds_sum and grads[i].dtype != FP32]
+        large = [i for i in widened if grads[i].size >= backend.current().sent_alone]
+        large.sort(key=lambda i: -grads[i].size)
+        later = [{i: grads[i] for i in large[turn::_TURNS]} for turn in range(1, _TURNS)]
+        first = {i: g for i, g in grads.items() if not any(i in turn for turn in later)}
+        sums = self._at_once(collective, first)
+        for turn in filter(None, later):
+            sums, ready = lax.optimization_barrier((sums, turn))
+            sums |= self._at_once(collective, ready)
+        return sums
+
+    def _at_once(self, collective: Collective, grads: Arrays) -> Arrays:
         params = {leaf: self.params[leaf] for leaf in grads}
-        sent = [grads[leaf].astype(param.reduce_dtype) for leaf, param in params.items()]
+        sent = [_cast(grads[leaf], param, param.reduce_dtype) for leaf, param in params.items()]
         sums = collective(sent, list(params.values()))
         return {i: x.astype(params[i].grad_dtype) for i, x in zip(params, sums, strict=True)}
 
@@ -206,11 +230,11 @@ class GradientSum:
         return leaf in self.one_term and (on_host or not is_cleared)
 
     def _dtype(self, leaf: int) -> np.dtype:
-        """The type of a sum. A lone term that arrives in 16 bits may as well wait in them."""
+        """The type of a sum. A lone term of which 16 bits are read may as well wait in them."""
         param = self.params[leaf]
         stays = not param.sum_over  # there is one device, or no other has these experts
         is_final = stays or (param.gradient.over and not param.replicas_over)
-        arrives = param.dtype if stays else param.reduce_dtype
+        arrives = param.dtype if stays else param.total_dtype
         is_plain = self.collectives == Collectives() and param.gradient.memory is Memory.DEVICE
         if is_final and is_plain and self._overwrites(leaf):
             return min(param.grad_dtype, arrives, key=lambda dtype: dtype.itemsize)

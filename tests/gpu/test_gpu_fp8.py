@@ -10,7 +10,7 @@ from gpu_plans import needs_extra, plan
 import jzero
 from jzero import hlo
 from jzero.gpu.roofline import EXPERTS
-from jzero.gpu.transfers import read_transfers
+from jzero.gpu.transfers import hidden_share, read_transfers
 
 pytestmark = needs_extra
 FP8 = {"dtype": "bf16", "matmul": "fp8"}
@@ -32,6 +32,7 @@ def test_7b_has_only_fp8_matmuls_in_its_layers_and_is_faster_in_no_more_memory()
     assert {x.dtype for op in gathers for x in op.arrays if x.nbytes > 2**20} == {"u8"}
     assert wide.roofline.seconds >= 1.25 * step.roofline.seconds
     assert step.device_bytes <= wide.device_bytes
+    assert hidden_share(x for x in read_transfers(step.hlo) if x.in_layer_loop) > 0.99
     assert "Matmuls for weights: fp8, except lm_head" in str(step)
 
 
