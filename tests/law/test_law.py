@@ -156,6 +156,18 @@ def with_a_table(chain, params):
     return jzero.Chain([ends[0], inner, ends[1]]), params | normal(2, {"table": (9001, width)})
 
 
+def in_fp32(chain):
+    """The chain with bf16 weights widened, so that only they and their gradients are rounded."""
+
+    def wide(w):
+        return w.astype("f4") if isinstance(w, jax.Array) and w.dtype == jnp.bfloat16 else w
+
+    def widening(old):
+        return dataclasses.replace(old, fn=lambda p, *args: old.fn(jax.tree.map(wide, p), *args))
+
+    return jzero.Chain(list(map(widening, chain.segments)))
+
+
 def can_tile(row):
     is_plain_zero3 = (row["stage"], row["model"], row["matmul"]) == (3, "plain", "wide")
     return is_plain_zero3 and devices_of(row) == row["replica"] * row["shard"] > row["replica"]
@@ -199,6 +211,7 @@ COLUMNS = {
     "calibrated": Column("no yes", lambda row: row["base"] != "wide"),
     "matmul": Column("wide fp8"),
     "moments": Column("fp32 bf16/int8", lambda row: row["optimizer"] not in STATELESS.split("/")),
+    "master": Column("fp32 bf16"),  # with it, the weights are read in bf16 too
     "table": Column("none tiled", can_tile),
     "whole": Column("no yes", lambda row: row["stage"] == 3),  # zero.keep_whole_below
     # Offload
@@ -234,7 +247,7 @@ def tries_together(row, names):
 
 # A dot, or nothing, is the column's default. A row's number is the seed of its model.
 CASES = """
-case run    backend stage optimizer   model pipe replica shard tensor schedule    split      micro accum recompute overlap clip frozen whole opt  params grads acts update ratio slices buffer expert context base calibrated matmul moments table
+case run    backend stage optimizer   model pipe replica shard tensor schedule    split      micro accum recompute overlap clip frozen whole opt  params grads acts update ratio slices buffer expert context base calibrated matmul moments table master
 1    .      .       .     .           .     .    .       .     .      .           .          .     3     full      on      yes
 2    .      gpu     1     .           .     .    2       3     .      .           .          2     2     full      auto    .    yes    .     cpu  .      cpu   cpu  .      .     small
 3    .      .       2     .           .     .    .       5     .      .           .          2     3
@@ -368,6 +381,12 @@ case run    backend stage optimizer   model pipe replica shard tensor schedule  
 136  .      gpu     3     .           .     4    .       .     .      .           .          3     2     matmuls   on      .    yes    .     .    cpu    .     .    .      .     .      .      .      .       .    .          fp8
 137  .      gpu     3     lamb        plain .    2       3     .      .           .          .     .     .         on      yes  .      yes   cpu  cpu    cpu   cpu  host   half  .      .      .      .       nf4  .          .      bf16
 138  .      gpu     3     lamb        plain .    2       3     .      .           .          .     .     .         on      yes  .      yes   cpu  cpu    cpu   cpu  host   half  .      .      .      .       nf4  yes        .      bf16    tiled
+139  .      .       .     .           .     2    .       .     .      gpipe       parameters .     2     full      .       yes  yes    .     .    .      .     .    .      .     .      .      2      .       nf4  yes        .      .       .     bf16
+140  .      gpu     3     multi_steps .     2    .       2     .      .           .          .     2     .         on      .    .      yes   cpu  nvme   .     .    .      .     small  yes    .      2       .    .          .      .       .     bf16
+141  .      gpu     3     lamb        plain .    2       3     .      .           .          2     2     matmuls   auto    .    .      .     cpu  cpu    .     cpu  host   half  .      .      .      .       .    .          .      bf16    tiled bf16
+142  .      gpu     1     muon        .     2    .       2     2      interleaved uniform    .     2     .         on      .    .      .     .    .      .     .    .      .     .      .      .      .       .    .          .      .       .     bf16
+143  .      .       2     momentum    .     3    .       2     .      zero_bubble .          2     3     .         .       .    .      .     nvme .      cpu   .    .      .     small  .      .      .       int8 .          fp8    .       .     bf16
+144  always gpu     3     adamw       plain .    .       4     .      .           .          .     .     .         .       .    .      .     .    .      .     .    .      .     .      .      .      .       .    .          .      int8    .     bf16
 """  # noqa: E501
 TABLE = Table(CASES, COLUMNS, can_run, tries_together)
 TENSOR_RULE = {
@@ -438,21 +457,50 @@ def as_case(row):
     return pytest.param(row, id=name, marks=[pytest.mark.thorough] * (row["run"] == "thorough"))
 
 
-def assert_as_on_one_device(model, params, optimizer, batches, as_written, calibration, **layout):
-    """For the lossy settings, which test_fp8.py and test_narrow_state.py compare with plain loops.
-
-    A sum in another order can tip a rounding, so a few weights may differ by more than rounding.
-    """
+def beside_one_device(model, params, optimizer, batches, as_written, calibration, **layout):
+    """The engine, its state, and both its and one device's weights and figures."""
     kept = {k: layout[k] for k in ("micro", "frozen", "precision", "clip_norm", "state_dtype")}
     engine = make_engine(as_written, optimizer, **layout)
     alone = make_engine(model, optimizer, stage=0, devices=1, **kept)
     state, history = train(engine, params, batches, calibration)
     reached, figures = train(alone, params, batches, calibration)
-    found, expected = engine.params(state), alone.params(reached)
+    return engine, state, (engine.params(state), history), (alone.params(reached), figures)
+
+
+def assert_as_on_one_device(model, params, *args, **layout):
+    """For the lossy settings, which test_fp8.py and test_narrow_state.py compare with plain loops.
+
+    A sum in another order can tip a rounding, so a few weights may differ by more than rounding.
+    """
+    engine, state, *runs = beside_one_device(model, params, *args, **layout)
+    (found, history), (expected, figures) = runs
     is_close = np.isclose(ravel_pytree(found)[0], ravel_pytree(expected)[0], rtol=1e-4, atol=5e-6)
     assert is_close.mean() > 0.99 and off_by(found, expected, params) < 2e-3
     np.testing.assert_allclose(history, figures, rtol=2e-3)
     return engine, state
+
+
+def assert_rounds_as_on_one_device(model, params, *args, **layout):
+    """For bf16 masters, where a layout rounds other partial sums of a gradient to bf16.
+
+    That tips some weights over to the next value. Other random bits would change half or more.
+    """
+    engine, state, *runs = beside_one_device(model, params, *args, **layout)
+    (found, history), (expected, figures) = runs
+    start = engine.params(engine.init(params, calibration=layout["calibration"]))
+    ours, theirs, first = (ravel_pytree(x)[0] for x in (found, expected, start))
+    assert (ours == theirs)[theirs != first].mean() > 0.9 and off_by(found, expected, start) < 0.02
+    np.testing.assert_allclose(history, figures, rtol=2**-7)  # a step of bf16
+    return engine, state
+
+
+def check_for(row):
+    # These sum a weight's gradient over other tokens, or in other parts, than one device does.
+    regroups = row["expert"] * row["context"] > 1 or row["table"] == "tiled"
+    if row["master"] == "bf16":
+        return assert_rounds_as_on_one_device if regroups else assert_as_on_one_device
+    is_lossy = (row["matmul"], row["moments"]) != ("wide", "fp32")
+    return assert_as_on_one_device if is_lossy else assert_law
 
 
 @pytest.mark.filterwarnings("ignore:recompute=full")
@@ -473,12 +521,13 @@ def test_law(row, tmp_path, request):
         frozen = frozen or jax.tree.map(lambda _: False, params)
         frozen["stack"]["base"] = True
         chain, params = with_a_base(chain, params, kind)
+    chain = in_fp32(chain) if row["master"] == "bf16" else chain
     group = row["shard"] * row["expert"]
     # Every other row leaves it to the engine to find the masked mean.
     given = with_a_division(chain) if row["case"] % 2 else chain
     batches = regression_batches(rows=row["replica"] * group * row["micro"] * row["accum"])
-    is_lossy = (row["matmul"], row["moments"]) != ("wide", "fp32")
-    engine, _ = (assert_as_on_one_device if is_lossy else assert_law)(
+    precision = {"frozen": kind, "matmul": "fp8" if row["matmul"] == "fp8" else None}
+    engine, _ = check_for(row)(
         chain if row["model"] == "chain" else lambda *args: chain(*args),
         params,
         OPTIMIZERS[row["optimizer"]],
@@ -489,7 +538,7 @@ def test_law(row, tmp_path, request):
         stage=row["stage"],
         micro=row["micro"],
         frozen=frozen,
-        precision={"frozen": kind, "matmul": "fp8" if row["matmul"] == "fp8" else None},
+        precision=precision | {"dtype": row["master"], "master": row["master"]},
         state_dtype=row["moments"],
         clip_norm=0.2 if row["clip"] == "yes" else 0.0,
         recompute=row["recompute"],
