@@ -367,11 +367,7 @@ def _places(offload: Offload) -> dict[str, str]:
 
 def _spared_by_one_term(tensor: ParamSpec) -> float:
     """With one micro-batch, a gradient that is already summed may wait in 16 bits."""
-    is_final = (tensor.split and not tensor.sum_over) or (
-        tensor.gradient.over and not tensor.replicas_over
-    )
-    share = max(1 - tensor.total_dtype.itemsize / tensor.grad_dtype.itemsize, 0)
-    return bool(is_final) * share * _gradient_bytes(tensor)
+    return (1 - tensor.lone_dtype.itemsize / tensor.grad_dtype.itemsize) * _gradient_bytes(tensor)
 
 
 def _widened_bytes(tensor: ParamSpec, is_stacked: bool) -> float:

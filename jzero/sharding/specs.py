@@ -249,9 +249,15 @@ class ParamSpec:
     rounds_sum: bool = False  # its gradient is summed in fp32, and only the total rounded to bf16
 
     @property
-    def total_dtype(self) -> np.dtype:
-        """The type that holds all that the update reads of a gradient that has been reduced."""
-        return DTYPES["bf16"] if self.rounds_sum else self.reduce_dtype
+    def lone_dtype(self) -> np.dtype:
+        """The type in which the gradient of a lone micro-batch can wait, with nothing lost."""
+        if not self.sum_over:  # there is one device, or no other has these experts
+            arrives = self.dtype
+        elif self.gradient.over and not self.replicas_over:  # it is summed as it is made
+            arrives = DTYPES["bf16"] if self.rounds_sum else self.reduce_dtype
+        else:
+            return self.grad_dtype
+        return min(self.grad_dtype, arrives, key=lambda dtype: dtype.itemsize)
 
     @property
     def true_shape(self) -> tuple[int, ...]:

@@ -232,10 +232,5 @@ class GradientSum:
     def _dtype(self, leaf: int) -> np.dtype:
         """The type of a sum. A lone term of which 16 bits are read may as well wait in them."""
         param = self.params[leaf]
-        stays = not param.sum_over  # there is one device, or no other has these experts
-        is_final = stays or (param.gradient.over and not param.replicas_over)
-        arrives = param.dtype if stays else param.total_dtype
         is_plain = self.collectives == Collectives() and param.gradient.memory is Memory.DEVICE
-        if is_final and is_plain and self._overwrites(leaf):
-            return min(param.grad_dtype, arrives, key=lambda dtype: dtype.itemsize)
-        return param.grad_dtype
+        return param.lone_dtype if is_plain and self._overwrites(leaf) else param.grad_dtype

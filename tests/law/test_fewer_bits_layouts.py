@@ -36,8 +36,8 @@ LAYOUTS = {
     # With two shards, or bf16 would sum nothing over devices.
     "pipeline": {"stage": 1, "devices": 4, "pipeline": {"stages": 2}},
     "tensor": {"stage": 0, "devices": 2, "mesh": {"tensor": 2}},
+    "recomputed": {"stage": 3, "devices": 4, "recompute": "full"},
 }
-EXACT_CASTS = {"xla_options": ["xla_allow_excess_precision=false"]}
 COARSE = ("fp8", "int8 moments", "bf16 masters")
 
 
@@ -73,7 +73,7 @@ def case(setting, layout):
     [
         case(setting, layout)
         for setting in [*SETTINGS][1:]
-        for layout in [*LAYOUTS][1:]
+        for layout in ("zero3", "pipeline", "tensor")
         if not (layout == "tensor" and setting in COARSE)
     ],
 )
@@ -90,12 +90,9 @@ def test_tensor_parallelism_moves_the_weights_less_than_a_coarse_setting_does(se
 
 
 @pytest.mark.thorough
-def test_recomputation_changes_nothing_if_xla_skips_no_rounding():
-    settings, params = in_bf16(SETTINGS["fp8"]) | EXACT_CASTS, LLAMA.init(jax.random.key(0))
-    layouts = LAYOUTS["one device"], LAYOUTS["zero3"] | {"recompute": "full"}
-    engines = [make_engine(LLAMA, SGD, micro=2, **settings, **layout) for layout in layouts]
-    expected, found = (engine.params(train(engine, params, TOKENS)[0]) for engine in engines)
-    assert off_by(found, expected, params) <= distance("bf16", "zero3")
+def test_recomputation_changes_nothing_in_fp8():
+    """XLA would skip the rounding of a value that it does not store."""
+    assert distance("fp8", "recomputed") <= distance("bf16", "zero3")
 
 
 FP8 = {"matmul": "fp8"}
