@@ -69,7 +69,7 @@ def test_7b_reaches_its_roofline():
 @needs_extra
 def test_on_one_gpu_no_matmul_is_repeated_and_no_chunk_of_the_head_pads_its_table():
     model = jzero.models.GPT2(vocab_size=1001, max_length=1000, width=256, layers=4, heads=2)
-    step = plan(model, stage=0, length=1000, recompute="none")
+    step = plan(model, stage=0, length=1000, recompute="none", unroll=0)
     parts, attention = step.roofline.parts, 12 * model.layers * model.width * 1000
     expected = 2 * 1000 * (model.flops_per_token(1000) - attention)
     assert parts[MATMULS].flops == pytest.approx(expected, rel=0.01)
@@ -77,6 +77,22 @@ def test_on_one_gpu_no_matmul_is_repeated_and_no_chunk_of_the_head_pads_its_tabl
     _, bodies = hlo.computations(step.hlo)
     (chunks,) = (op for op in instructions(step) if op.rounds == 4 and "layers" not in op.source)
     assert not [op for op in bodies[chunks.callees[0]] if "pad" in op.name]
+
+
+@needs_extra
+@pytest.mark.parametrize("kind", ["sums", thorough("recomputed")])
+def test_unrolled_layers_move_fewer_bytes_in_the_same_memory(kind):
+    """XLA would copy the gradients' sums, or keep the widened weights and what is recomputed."""
+    sizes = {"layers": 4, "width": 4096, "hidden": 8192, "heads": 32}
+    model, settings = jzero.models.Llama(**vars(SMALL) | sizes), {"recompute": "none"}
+    if kind == "recomputed":
+        model, _ = jzero.models.with_lora(model, model.init, 8)
+        settings = {"recompute": "matmuls", "precision": {"dtype": "bf16", "frozen": "nf4"}}
+        settings["batch"] = {"micro": 16, "accumulation": 1}
+    loop, unrolled = (plan(model, length=256, unroll=n, **settings) for n in (0, 32))
+    assert unrolled.device_bytes < 1.05 * loop.device_bytes
+    assert unrolled.roofline.parts[MATMULS].flops <= loop.roofline.parts[MATMULS].flops
+    assert unrolled.roofline.parts[OTHER].nbytes < loop.roofline.parts[OTHER].nbytes
 
 
 @needs_extra

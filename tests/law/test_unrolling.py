@@ -1,4 +1,4 @@
-"""On a GPU, a short stack of layers runs without a loop. That changes no result and no memory."""
+"""On a GPU, a short stack of layers runs without a loop. That changes no result."""
 
 import random
 
@@ -6,17 +6,10 @@ import jax
 import numpy as np
 import own_models
 import pytest
-from gpu_plans import needs_extra, plan
 from reference import MLP, assert_law, make_engine, mlp_params, normal, regression_batches, thorough
 from test_law import OPTIMIZERS, random_model
 
-import jzero
-from jzero.gpu.roofline import MATMULS, OTHER
-
 SGD = OPTIMIZERS["momentum"]
-LLAMA = jzero.models.Llama(
-    vocab_size=8, max_length=512, width=4096, layers=4, heads=32, hidden=8192
-)
 
 
 def has_loop(engine, state, batch):
@@ -67,17 +60,3 @@ def test_where_the_loop_stays(as_on_a_gpu, settings, stays):
     engine = make_engine(MLP, SGD, devices=2, **{"stage": 0} | settings)
     state = engine.init(jax.eval_shape(lambda: mlp_params(layers=4)))
     assert has_loop(engine, state, regression_batches(4, 1)[0]) == stays
-
-
-@needs_extra
-@pytest.mark.parametrize("kind", ["plain", thorough("recomputed"), thorough("nf4")])
-def test_it_moves_fewer_bytes_in_the_same_memory(kind):
-    """XLA would keep what the backward pass is to make again, such as widened weights."""
-    model, settings = LLAMA, {"recompute": "matmuls" if kind == "recomputed" else "none"}
-    if kind == "nf4":
-        model, _ = jzero.models.with_lora(LLAMA, LLAMA.init, 8)
-        settings["precision"] = {"dtype": "bf16", "frozen": "nf4"}
-    loop, unrolled = (plan(model, length=512, unroll=n, **settings) for n in (0, 32))
-    assert unrolled.device_bytes < 1.05 * loop.device_bytes
-    assert unrolled.roofline.parts[MATMULS].flops <= loop.roofline.parts[MATMULS].flops
-    assert unrolled.roofline.parts[OTHER].nbytes < loop.roofline.parts[OTHER].nbytes
