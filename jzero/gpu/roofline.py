@@ -116,9 +116,7 @@ class _Program:
             return sum(reads) + self._written(next(x for x in body if x.is_root))
         if op.kind in (*_PICKS, *_PUTS):
             return 2 * self._written(op)
-        # The second result of a cuBLAS call is its workspace.
-        written = op.arrays[0].nbytes if "__cublas" in op.rest else _nbytes(op)
-        return written + sum(map(_nbytes, self.operands(op)))
+        return self._written(op) + sum(map(_nbytes, self.operands(op)))
 
     def _read(self, value: Instruction, body: list[Instruction]) -> float:
         """How much of a fusion's operand it reads."""
@@ -141,4 +139,7 @@ class _Program:
             return sum(map(self._written, self.operands(op)))
         if op.kind in _PUTS:  # a scatter reads what it adds to
             return _nbytes(self.operands(op)[_PUTS[op.kind]]) * (2 if op.kind == "scatter" else 1)
-        return _nbytes(op)
+        # The second result of a cuBLAS call is its workspace.
+        if op.kind == "get-tuple-element" and "__cublas" in self.operands(op)[0].rest:
+            return _nbytes(op) * ("index=0" in op.rest)
+        return op.arrays[0].nbytes if "__cublas" in op.rest else _nbytes(op)

@@ -92,6 +92,7 @@ def test_unrolled_layers_move_fewer_bytes_in_the_same_memory(kind):
     loop, unrolled = (plan(model, length=256, unroll=n, **settings) for n in (0, 32))
     assert unrolled.device_bytes < 1.05 * loop.device_bytes
     assert unrolled.roofline.parts[MATMULS].flops <= loop.roofline.parts[MATMULS].flops
+    assert unrolled.roofline.parts[MATMULS].nbytes <= loop.roofline.parts[MATMULS].nbytes
     assert unrolled.roofline.parts[OTHER].nbytes < loop.roofline.parts[OTHER].nbytes
 
 
