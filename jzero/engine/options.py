@@ -15,7 +15,7 @@ from jzero.config.schema import Config
 from jzero.errors import ConfigError
 from jzero.kernels.fp8_matmul import require_fp8
 from jzero.sharding.placement import moves_anything
-from jzero.sharding.specify import sums_in_fp32
+from jzero.sharding.specify import rounds_coarsely
 from jzero.tracing.annotations import unannotated
 
 _FOR_GPUS = {
@@ -68,7 +68,7 @@ def compiler_options(record: Backend, config: Config, is_unrolled: bool = False)
         options |= _FOR_GPUS
     if is_gpu and config.overlap is not False:
         options |= _FOR_OVERLAP | (_FOR_OFFLOAD_OVERLAP if is_offloaded else {})
-    if sums_in_fp32(config):  # or XLA skips the rounding of whatever a layout does not store
+    if rounds_coarsely(config):  # or XLA skips the rounding of whatever a layout does not store
         options["xla_allow_excess_precision"] = False
     options |= record.kernel_options
     users = dict(map(_parsed, config.xla_options))

@@ -109,7 +109,7 @@ def specify(
         is_zero_3 = stage >= 3 and sharded.layer_size >= config.zero.keep_whole_below
         # It travels to its stages in any case. Gathered in the update, it would be whole on all.
         gathers_once = trainable and stage >= 1 and PIPE in sharded.over and not is_zero_3
-        rounds_sum = trainable and dtype != FP32 and sums_in_fp32(config)
+        rounds_sum = trainable and dtype != FP32 and _sums_in_fp32(config)
         reduce_dtype = DTYPES[precision.reduce_dtype] if precision.reduce_dtype else dtype
         return ParamSpec(
             path=path,
@@ -151,14 +151,18 @@ def specify(
     return params
 
 
-def sums_in_fp32(config: Config) -> bool:
-    """Whether a coarse rounding would magnify the noise of a 16-bit sum over devices."""
+def rounds_coarsely(config: Config) -> bool:
+    """Whether a setting magnifies any difference in the last bit of a 16-bit value."""
     precision, moments = config.precision, config.optimizer.state_dtype
-    is_coarse = precision.matmul == "fp8" or precision.master == "bf16" or moments == "int8"
+    return precision.matmul == "fp8" or precision.master == "bf16" or moments == "int8"
+
+
+def _sums_in_fp32(config: Config) -> bool:
+    precision = config.precision
     # These make the sum depend on the layout in any case, so the wider messages would buy nothing.
     is_compressed = config.compress.gradients != "none" or config.optimizer.is_one_bit
     is_noisy = is_compressed or precision.grad_dtype != "fp32"
-    return is_coarse and not is_noisy and precision.reduce_dtype is None
+    return rounds_coarsely(config) and not is_noisy and precision.reduce_dtype is None
 
 
 def _as_bytes(spec: ShardSpec, form: Quantised) -> tuple[ShardSpec, Quantised]:

@@ -29,6 +29,7 @@ SETTINGS = {
     "bf16 masters": {"precision": {"master": "bf16"}},
     "nf4 base": {"precision": {"frozen": "nf4"}, "frozen": in_mlp},
     "int8 base": {"precision": {"frozen": "int8"}, "frozen": in_mlp},
+    "all narrow": {"precision": {"master": "bf16", "grad_dtype": "bf16"}, "state_dtype": "int8"},
 }
 LAYOUTS = {
     "one device": {"stage": 0, "devices": 1},
@@ -36,7 +37,7 @@ LAYOUTS = {
     # With two shards, or bf16 would sum nothing over devices.
     "pipeline": {"stage": 1, "devices": 4, "pipeline": {"stages": 2}},
     "tensor": {"stage": 0, "devices": 2, "mesh": {"tensor": 2}},
-    "recomputed": {"stage": 3, "devices": 4, "recompute": "full"},
+    "recomputed": {"stage": 0, "devices": 1, "recompute": "full"},
 }
 COARSE = ("fp8", "int8 moments", "bf16 masters")
 
@@ -72,7 +73,7 @@ def case(setting, layout):
     ("setting", "layout"),
     [
         case(setting, layout)
-        for setting in [*SETTINGS][1:]
+        for setting in [*SETTINGS][1:-1]
         for layout in ("zero3", "pipeline", "tensor")
         if not (layout == "tensor" and setting in COARSE)
     ],
@@ -90,9 +91,10 @@ def test_tensor_parallelism_moves_the_weights_less_than_a_coarse_setting_does(se
 
 
 @pytest.mark.thorough
-def test_recomputation_changes_nothing_in_fp8():
+@pytest.mark.parametrize("setting", ["fp8", "all narrow"])
+def test_recomputation_changes_nothing(setting):
     """XLA would skip the rounding of a value that it does not store."""
-    assert distance("fp8", "recomputed") <= distance("bf16", "zero3")
+    assert distance(setting, "recomputed") < 0.1 * distance("bf16", "zero3")
 
 
 FP8 = {"matmul": "fp8"}
