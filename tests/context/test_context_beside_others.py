@@ -100,5 +100,7 @@ def test_the_planner_knows_the_traffic(heads, recompute):
 
 @pytest.mark.thorough
 def test_the_planner_splits_one_long_row():
-    found = jzero.plan("llama3.1-8b", length=131_072, rows=1, gpu="h100", gpus=8)
-    assert found.config.mesh.context > 1 and "context " in str(found)
+    """On 8 GPUs, `mesh.tensor=8` fits too and is about as fast. It cannot use 16."""
+    few, more = (jzero.plan("llama3.1-8b", length=131_072, rows=1, gpus=n) for n in (8, 16))
+    assert any(x.fits and x.config.mesh.context == 8 for x in few.choices)
+    assert more.config.mesh.context > 1 and "context " in str(more)
