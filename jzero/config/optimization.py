@@ -22,8 +22,8 @@ class Precision(Section):
     reduce_dtype: DType | None = setting(
         None,
         "Gradient communication type. Default: each parameter's compute type, "
-        "but fp32 with fp8, int8 moments or bf16 masters, unless grad_dtype or compression "
-        "rounds them anyway.",
+        "but summed in fp32 with fp8, int8 moments or bf16 masters, unless grad_dtype or "
+        "compression rounds them anyway.",
     )
     keep_fp32: tuple[str, ...] = setting(
         (), "Globs of parameters that compute in fp32, such as *norm."

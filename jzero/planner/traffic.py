@@ -90,10 +90,10 @@ class ZeroTraffic:
             yield from (("gather", ring(axis, n * width)) for axis, n in spans.items())
             yield from self._gathers(tensor, last, width)
         if tensor.trainable:
-            width = tensor.reduce_dtype.itemsize
+            width = tensor.term_dtype.itemsize
             rounds = 1 if stage else 2  # an all-reduce is a reduce-scatter and an all-gather
             yield from (("scatter", ring(axis, rounds * n * width)) for axis, n in spans.items())
-            yield from self._sums(last, width, rounds)
+            yield from self._sums(tensor, last, rounds)
 
     def _gathered_width(self, tensor: ParamSpec) -> int:
         config = self._config
@@ -109,8 +109,9 @@ class ZeroTraffic:
         across = links.direct(SHARD, sent / self._host, self._host)
         return [("once", across), ("gather", links.ring(SHARD, elements * width, self._host))]
 
-    def _sums(self, elements: float, width: int, rounds: int) -> Iterator[tuple[str, Flow]]:
+    def _sums(self, tensor: ParamSpec, elements: float, rounds: int) -> Iterator[tuple[str, Flow]]:
         config, sizes, links = self._config, self._sizes, self._links
+        width = tensor.reduce_dtype.itemsize
         code, has_replicas = _CODE_BYTES.get(config.compress.gradients), sizes[REPLICA] > 1
         is_one_bit, signs = config.optimizer.is_one_bit, _CODE_BYTES["signs"]
         host = sizes[SHARD] if has_replicas and config.compress.host_size == 1 else self._host
@@ -119,6 +120,8 @@ class ZeroTraffic:
         elif code:
             yield "scatter", links.ring(SHARD, rounds * elements * width, host)
             yield "scatter", links.direct(SHARD, rounds * elements * code / host, host)
+        elif tensor.term_dtype != tensor.reduce_dtype:
+            yield "scatter", links.direct(SHARD, elements * tensor.term_dtype.itemsize)
         else:
             yield "scatter", links.ring(SHARD, rounds * elements * width)
         shard = elements / (sizes[SHARD] if config.zero.stage else 1)

@@ -223,6 +223,9 @@ def _take_rows(array: Array, rows: np.ndarray) -> Array:
 
 DTYPES = {"fp32": np.dtype("float32"), "bf16": np.dtype(jnp.bfloat16), "fp16": np.dtype("float16")}
 FP32 = DTYPES["fp32"]
+# Among so many shards, an all-to-all of 16 bits sends about as much between hosts as a ring of 32,
+# or less, wherever the hosts' borders lie. With more, it sends up to 4 times as much.
+_MOST_DIRECT = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,7 +236,7 @@ class ParamSpec:
     trainable: bool
     dtype: np.dtype  # as the forward pass reads it, and as it is all-gathered
     grad_dtype: np.dtype  # as its gradient accumulates
-    reduce_dtype: np.dtype  # as its gradient travels
+    reduce_dtype: np.dtype  # as its gradient is summed over devices
     parameter: ShardSpec
     gradient: ShardSpec  # while it accumulates, on the stage that makes it
     optimizer: ShardSpec  # of the master copy and the optimizer state
@@ -247,6 +250,12 @@ class ParamSpec:
     is_overwritten: bool = False  # state that its gradient replaces, unseen by the optimizer
     is_rounded: bool = False  # trained in bf16 with no master copy, by stochastic rounding
     rounds_sum: bool = False  # its gradient is summed in fp32, and only the total rounded to bf16
+
+    @property
+    def term_dtype(self) -> np.dtype:
+        """The type in which one micro-batch's gradient travels, if it is summed as it is made."""
+        is_direct = self.rounds_sum and 1 < self.gradient.shards <= _MOST_DIRECT
+        return self.dtype if is_direct else self.reduce_dtype
 
     @property
     def lone_dtype(self) -> np.dtype:

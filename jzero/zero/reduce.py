@@ -26,14 +26,14 @@ from jzero.zero.unsharded import Unsharded
 Gradients = dict[int, Shard]  # by the index of the leaf
 Arrays = dict[int, jax.Array]  # likewise
 Collective = Callable[[Sequence[jax.Array], Sequence[ParamSpec]], list[jax.Array]]
-_TURNS = 3  # with fewer, Llama-2 7B takes more memory in fp8 than in bf16
 
 
 def reduce_scatter(grads: Sequence[jax.Array], params: Sequence[ParamSpec]) -> list[jax.Array]:
     """Sums gradients over `zero_over`, and leaves each device its optimizer state's shard of them.
 
     Traffic: for N shards, a device sends (N - 1) / N of each gradient's bytes. Where the optimizer
-    state is not sharded, as at stage 0, it is an all-reduce of twice that.
+    state is not sharded, as at stage 0, it is an all-reduce of twice that. Gradients that are
+    narrower than their sum go by an all-to-all of as many elements, and are added on arrival.
     """
     specs = [param.optimizer for param in params]
 
@@ -44,8 +44,9 @@ def reduce_scatter(grads: Sequence[jax.Array], params: Sequence[ParamSpec]) -> l
             for message in messages({i: x for i, x in enumerate(wholes) if specs[i].over == over}):
                 parts = [local.by_device(wholes[i], specs[i]) for i in message]
                 sent = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
-                if backend.current().reduce_scatters_slowly:
-                    received = lax.all_to_all(sent, over, 0, 0).sum(0)
+                dtype = params[message[0]].reduce_dtype
+                if sent.dtype != dtype or backend.current().reduce_scatters_slowly:
+                    received = lax.all_to_all(sent, over, 0, 0).sum(0, dtype)
                 else:
                     received = lax.psum_scatter(sent.ravel(), over, tiled=True)
                 pieces = lax.split(received, [part[0].size for part in parts])
@@ -81,8 +82,13 @@ def _cast(grad: jax.Array, param: ParamSpec, dtype: np.dtype) -> jax.Array:
     """`grad.astype(dtype)`. With `rounds_sum`, a 16-bit term has the same bits in every layout."""
     if not param.rounds_sum or grad.dtype == FP32:
         return grad.astype(dtype)
-    # XLA skips the rounding of a 16-bit result that is widened at once, but not of a stored one.
+    # cuBLAS would add its unrounded result to an fp32 sum, even with XLA's excess precision off.
     return lax.reduce_precision(grad.astype(FP32), 8, jnp.finfo(grad.dtype).nmant).astype(dtype)
+
+
+def as_sent(grad: jax.Array, param: ParamSpec) -> jax.Array:
+    """A gradient in the type in which it travels."""
+    return grad if grad.dtype == param.term_dtype else _cast(grad, param, param.reduce_dtype)
 
 
 class Collectives(NamedTuple):
@@ -202,24 +208,8 @@ class GradientSum:
         return lax.fori_loop(0, layers, one_layer, sums | fresh)
 
     def _send(self, collective: Collective, grads: Arrays) -> Arrays:
-        """Runs `collective` in each gradient's `reduce_dtype`.
-
-        Widened to fp32 all at once, a layer's gradients would raise the peak. So they take turns.
-        """
-        widened = [i for i in grads if self.params[i].rounds_sum and grads[i].dtype != FP32]
-        large = [i for i in widened if grads[i].size >= backend.current().sent_alone]
-        large.sort(key=lambda i: -grads[i].size)
-        later = [{i: grads[i] for i in large[turn::_TURNS]} for turn in range(1, _TURNS)]
-        first = {i: g for i, g in grads.items() if not any(i in turn for turn in later)}
-        sums = self._at_once(collective, first)
-        for turn in filter(None, later):
-            sums, ready = lax.optimization_barrier((sums, turn))
-            sums |= self._at_once(collective, ready)
-        return sums
-
-    def _at_once(self, collective: Collective, grads: Arrays) -> Arrays:
         params = {leaf: self.params[leaf] for leaf in grads}
-        sent = [_cast(grads[leaf], param, param.reduce_dtype) for leaf, param in params.items()]
+        sent = [as_sent(grads[leaf], param) for leaf, param in params.items()]
         sums = collective(sent, list(params.values()))
         return {i: x.astype(params[i].grad_dtype) for i, x in zip(params, sums, strict=True)}
 

@@ -17,7 +17,7 @@ from jzero.sharding.slices import Index
 from jzero.sharding.specs import ParamSpec, ShardSpec, pad_axes
 from jzero.tracing.jaxprs import floats, pull_back
 from jzero.zero.gather import gather
-from jzero.zero.reduce import reduce_scatter
+from jzero.zero.reduce import as_sent, reduce_scatter
 
 TILES = 16
 _ALIGNED = 64  # a tile's rows are a multiple of this, if it has as many
@@ -83,7 +83,7 @@ class TiledWeight:
             param = self._of(tile)
             args = [gather(part, param.parameter), *rest[:-1]]
             grads = pull_back(lambda *xs: fn(tile, *xs), [*floats(args)], args, {0: rest[-1]})
-            (summed,) = reduce_scatter([grads[0].astype(param.reduce_dtype)], [param])
+            (summed,) = reduce_scatter([as_sent(grads[0], param)], [param])
             return grads | {0: summed.astype(part.dtype)}
 
         def gradients(args: Sequence[jax.Array], d_result: jax.Array) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from jzero.gpu.transfers import hidden_share, read_transfers
 
 pytestmark = needs_extra
 FP8 = {"dtype": "bf16", "matmul": "fp8"}
+NVLINK = 300e9  # bytes a second, which is two thirds of the data sheet's
 
 
 def in_layers(step):
@@ -30,9 +31,13 @@ def test_7b_has_only_fp8_matmuls_in_its_layers_and_is_faster_in_no_more_memory()
     assert targets == {"__cublas$lt$matmul$f8": 7 * 3 * 2} and len(matmuls) == targets.total()
     gathers = (op for op in in_layers(step) if op.kind.startswith("all-gather"))
     assert {x.dtype for op in gathers for x in op.arrays if x.nbytes > 2**20} == {"u8"}
-    assert wide.roofline.seconds >= 1.25 * step.roofline.seconds
     assert step.device_bytes <= wide.device_bytes
-    assert hidden_share(x for x in read_transfers(step.hlo) if x.in_layer_loop) > 0.99
+    sent = [x for x in read_transfers(step.hlo) if x.in_layer_loop]
+    assert hidden_share(x for x in sent if x.kind == "all-gather") > 0.99
+    # XLA puts one matrix's gradient beside element-wise kernels only. Say that those hide nothing.
+    exposed = sum(x.nbytes for x in sent if not x.is_hidden)
+    assert exposed < 1.01 * 2 * 32 * 4096 * 11008
+    assert wide.roofline.seconds >= 1.25 * (step.roofline.seconds + exposed / NVLINK)
     assert "Matmuls for weights: fp8, except lm_head" in str(step)
 
 
@@ -66,3 +71,13 @@ def test_tensor_parallelism_sums_the_gradient_of_a_sublayers_input_once():
     assert large_sums(step) == large_sums(wide) != []
     matmuls = [op for op in in_layers(step) if "_contracting_dim" in op.rest]
     assert matmuls and all("__cublas$lt$matmul$f8" in op.rest for op in matmuls)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("gpus", "kind", "dtype"), [(8, "all-to-all", "bf16"), (16, "reduce-scatter", "f32")]
+)
+def test_gradients_go_straight_to_their_owners_only_among_a_few(gpus, kind, dtype):
+    step = plan(jzero.models.named("gpt2-tiny"), "h100", gpus, length=32, precision=FP8)
+    sums = [x for x in read_transfers(step.hlo) if x.in_layer_loop and x.kind != "all-gather"]
+    assert {(x.kind, *x.dtypes) for x in sums} == {(kind, dtype)}

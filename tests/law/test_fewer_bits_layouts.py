@@ -101,7 +101,7 @@ FP8 = {"matmul": "fp8"}
 
 
 @pytest.mark.parametrize(
-    ("settings", "sent_in"),
+    ("settings", "summed_in"),
     [
         *((SETTINGS[name], "float32") for name in COARSE),
         ({"precision": FP8 | {"dtype": "fp16"}}, "float32"),
@@ -113,7 +113,16 @@ FP8 = {"matmul": "fp8"}
     ],
     ids=str,
 )
-def test_gradients_travel_in_fp32_only_where_that_helps_and_is_left_open(settings, sent_in):
+def test_gradients_are_summed_in_fp32_only_where_that_helps_and_is_left_open(settings, summed_in):
     engine = make_engine(MLP, SGD, devices=2, **in_bf16(settings))
     engine.init(jax.eval_shape(mlp_params))
-    assert {param.reduce_dtype.name for param in engine.layout.tensors} == {sent_in}
+    assert {param.reduce_dtype.name for param in engine.layout.tensors} == {summed_in}
+
+
+@pytest.mark.parametrize(("stage", "like"), [(1, "fp32"), (2, "bf16"), (3, "bf16")])
+def test_a_micro_batchs_gradients_are_widened_only_on_arrival(stage, like):
+    def sent(**precision):
+        engine = make_engine(LLAMA, SGD, stage, 4, **in_bf16({"precision": precision}))
+        return engine.traffic(engine.init(LLAMA.param_shapes()), TOKENS[0]).total
+
+    assert sent(master="bf16") == sent(reduce_dtype=like)

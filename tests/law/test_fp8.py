@@ -233,9 +233,7 @@ def test_zero_3_gathers_a_byte_for_each_weight_of_a_matrix():
 
     matrices = LLAMA.layers * (4 * 32 * 32 + 3 * 32 * 64)
     scales = LLAMA.layers * 7 * 4 * 4  # in fp32, for each shard
-    narrow = sent(**FP8, reduce_dtype="bf16")
-    assert sent() - narrow == 2 * (matrices - scales) * 3 / 4  # in both passes
-    assert sent(**FP8) - narrow == sent(reduce_dtype="fp32") - sent()
+    assert sent() - sent(**FP8) == 2 * (matrices - scales) * 3 / 4  # in both passes
 
 
 @pytest.mark.thorough
