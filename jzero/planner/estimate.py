@@ -273,17 +273,18 @@ class Placement:
         return max(running, adding)
 
     @property
-    def _stage_in_effect(self) -> int:
+    def stage_in_effect(self) -> int:
+        """0 where ZeRO has nothing to shard over."""
         shards = self._sizes[SHARD] * self._sizes[EXPERT] * self._sizes[CONTEXT]
         return self.config.zero.stage * (shards > 1)
 
     def _overlaps(self, share: Share) -> bool:
-        is_on = self._stage_in_effect >= 2 if self.config.overlap is None else self.config.overlap
+        is_on = self.stage_in_effect >= 2 if self.config.overlap is None else self.config.overlap
         return is_on and max(share.counts) >= FEWEST_OVERLAPPED
 
     def _in_flight(self, run: Run, needs: list[Needs]) -> list[float]:
         """For each segment: what is on its way to or from it, beyond its own weights and sum."""
-        stage, offload = self._stage_in_effect, run.offload
+        stage, offload = self.stage_in_effect, run.offload
         fetches, sends = (
             stage == 3 or offload.params != "none",
             stage >= 2 or offload.gradients != "none",

@@ -91,7 +91,7 @@ class Search:
         for option in self.options():
             config = option.placement.config
             mesh = dataclasses.replace(config.mesh, shard=None)
-            kind = config.zero.stage, config.pipeline.stages, mesh, option.offloads
+            kind = option.placement.stage_in_effect, config.pipeline.stages, mesh, option.offloads
             best[kind] = min(best.get(kind, option), option, key=lambda each: each.rank)
         return sorted(best.values(), key=lambda each: each.rank)
 

@@ -103,6 +103,7 @@ def test_slots_and_idle_share_are_those_of_the_whole_table(name):
         *({"zero": {"stage": stage}} for stage in (1, 2, 3)),
         {"zero": {"stage": 1}, "precision": {"dtype": "bf16", "reduce_dtype": "fp32"}},
         {"zero": {"stage": 3}, "mesh": {"shard": 4}},
+        {"zero": {"stage": 2}, "precision": {"dtype": "bf16", "master": "bf16"}},
         {"zero": {"stage": 1}, "pipeline": {"stages": 2}},
         {"pipeline": {"stages": 2, "schedule": "interleaved"}},
     ],
@@ -115,6 +116,12 @@ def test_traffic_is_that_of_the_program(settings):
     anatomy = Anatomy(TINY, TINY.param_shapes(), row(64), config)
     found = estimate.of(anatomy, machine.describe(gpus=8), config)
     assert found.links["inside a host"] == pytest.approx(sent.total, rel=0.1)
+
+
+def test_stages_with_nothing_to_shard_are_one_choice():
+    found = jzero.plan(TINY, gpus=2, length=64, rows=2)
+    stages = [c.config.zero.stage for c in found.choices if c.config.mesh.tensor == 2]
+    assert stages == [0]
 
 
 @pytest.mark.thorough
