@@ -59,7 +59,7 @@ def with_matmuls_of(record: Backend, fn: Callable[..., Any]) -> Callable[..., An
     return backend.using(Backend(matmul_precision=record.matmul_precision))(unannotated(fn))
 
 
-def compiler_options(record: Backend, config: Config, is_unrolled: bool = False) -> dict[str, Any]:
+def compiler_options(record: Backend, config: Config, is_unrolled: bool) -> dict[str, Any]:
     # The CPU's memory-optimised scheduler would save up to a tenth. It is left off, because under
     # it JAX 0.10 mixes up two all-gathers, and hangs or computes garbage.
     is_gpu, is_offloaded = record.card is not None, moves_anything(config.offload)

@@ -21,8 +21,8 @@ from jzero.optim.optimizers import build_optimizer, one_bit_rule, taken_for_expe
 from jzero.paths import PyTree
 from jzero.pipeline.partition import Partition, partition, waits_for_batch
 from jzero.sharding import placement, stacking
-from jzero.sharding.axes import REPLICA, SHARD
 from jzero.sharding.layout import Layout
+from jzero.sharding.mesh import data_devices
 from jzero.sharding.overwritten import overwritten_spec
 from jzero.sharding.specify import Rules, specify
 from jzero.sharding.specs import Memory, ParamSpec, trainable_tree
@@ -95,20 +95,19 @@ def plan(
 
 def deepest_unrolled(plan: Plan, record: Backend) -> int:
     """The most layers that a stack may have to run without a loop."""
-    config, mesh, sizes = plan.config, plan.layout.mesh, plan.layout.mesh.shape
-    specs = [spec for param in plan.layout.tensors for spec in (param.parameter, param.gradient)]
+    config, mesh, params = plan.config, plan.layout.mesh, plan.layout.tensors
+    specs = [spec for param in params for spec in (param.parameter, param.gradient)]
     # A loop hides transfers, and under full remat it has little to stack.
-    travels = any(spec.over or spec.memory is not Memory.DEVICE for spec in specs)
-    travels |= config.offload.activations != "none" or sizes[REPLICA] * sizes[SHARD] < mesh.size
+    travels = any(spec.over or spec.split or spec.memory is not Memory.DEVICE for spec in specs)
+    travels |= config.offload.activations != "none" or data_devices(mesh) < mesh.size
     return config.unroll if record.unrolls and not travels and config.recompute != "full" else 0
 
 
 def unrolls_all(plan: Plan, record: Backend) -> bool:
     """Whether the step is sure to have no loop over layers. A plain function is not yet cut."""
     depths = [segment.layers or 1 for segment in plan.partition.segments]
-    return not isinstance(plan.chain, LossFunction) and max(depths) <= deepest_unrolled(
-        plan, record
-    )
+    is_cut = not isinstance(plan.chain, LossFunction)
+    return is_cut and max(depths) <= deepest_unrolled(plan, record)
 
 
 def _with_by_expert(config: Config, chain: Chain, trained: PyTree, is_stack: PyTree) -> Config:

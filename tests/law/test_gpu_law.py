@@ -12,6 +12,7 @@ import optax
 import pytest
 from gpu_choices import gpu_record
 from jax.sharding import PartitionSpec as P
+from random_models import OPTIMIZERS, random_model
 from reference import (
     MLP,
     ROOT,
@@ -24,7 +25,6 @@ from reference import (
     thorough,
     train,
 )
-from test_law import OPTIMIZERS, random_model
 
 import jzero
 from jzero import backend

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import own_models
 import pytest
+from random_models import OPTIMIZERS, random_model
 from reference import MLP, assert_law, make_engine, mlp_params, normal, regression_batches, thorough
-from test_law import OPTIMIZERS, random_model
 
 SGD = OPTIMIZERS["momentum"]
 
