@@ -124,8 +124,14 @@ def read_narrow_state(reader: Reader) -> None:
     for key, name in names.items():
         if (switch := reader.file.take_as(key, bool)) is None:
             continue
+        optimizer = Optimizer(name=reader.final("optimizer.name"))
+        is_stateless = optimizer.name == "sgd" and not reader.final("optimizer.momentum")
         if switch and reader.final("precision.dtype") != "bf16":
             reader.file.notes.append(f"{key} has no effect, since bf16 is off.")
+        elif switch and optimizer.is_one_bit and name not in reader.changes:
+            reader.lacking.append(f"{key}=True with a 1-bit optimizer")
+        elif switch and name == "optimizer.state_dtype" and is_stateless:
+            reader.file.notes.append(f"{key} has no effect, since SGD without momentum has none.")
         elif switch:
             reader.settings[name] = "bf16"
             if name == "precision.master":

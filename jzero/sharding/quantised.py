@@ -212,7 +212,7 @@ def block_axis(path: str, shape: tuple[int, ...]) -> int | None:
 
 
 def is_in_range(weights: jax.Array) -> jax.Array:
-    return jnp.all(jnp.abs(weights) <= _SCALES[-1])
+    return jnp.all(jnp.abs(weights.astype(jnp.float32)) <= _SCALES[-1])
 
 
 def out_of_range(path: str) -> InputError:

@@ -32,7 +32,7 @@ from jzero.tracing.weight_matmuls import Matmuls, Origin, carried_by, origins_of
 _ALWAYS_WIDE = ("router", "lora_[abAB]")
 _NO_EFFECT = (
     "precision.matmul=fp8 has no effect: each matmul with a weight is a head or a router, is "
-    "excluded, or lies within a custom derivative."
+    "excluded or combined with what is, or lies within a custom derivative."
 )
 _KEEPING = frozenset(
     ["convert_element_type", "copy", "name", "sharding_constraint", "stop_gradient"]
@@ -113,13 +113,16 @@ def choose_weights(
     shapes = jax.eval_shape(lambda: [jnp.zeros(p.true_shape, p.compute_dtype) for p in params])
     body, _ = Body.of(model, layout.tree.unflatten(shapes), *sample)
     (found := _InFp8()).read(body, origins_of(body, range(len(params))))
-    chosen = {
+    allowed = {
         leaf
-        for leaf in (found.replaceable & found.inner) - found.ranked
+        for leaf in found.inner - found.ranked
         if params[leaf].quantised or not params[leaf].is_exact
         if not any(matches(params[leaf].path, x) for x in patterns)
     }
-    return Weights(chosen, found.multiplied - chosen, found.of_experts)
+    # A weight that is made of several leaves, as with merged LoRA, is rounded only if all may be.
+    chosen = {leaf for leaves in found.replaceable if leaves <= allowed for leaf in leaves}
+    mixed = {leaf for leaves in found.replaceable if not leaves <= allowed for leaf in leaves}
+    return Weights(chosen, (found.multiplied - chosen) | mixed, found.of_experts)
 
 
 class Fp8Model:

@@ -45,7 +45,7 @@ class Matmuls:
     """
 
     def __init__(self) -> None:
-        self.replaceable: set[int] = set()
+        self.replaceable: set[frozenset[int]] = set()  # what each such matmul's weight is made of
         self.multiplied: set[int] = set()  # also where a custom derivative hides the matmul
         self.inner: set[int] = set()  # another weight's matmul follows theirs, as none does a head
         self.ranked: set[int] = set()  # their results are ranked, as a router's are
@@ -65,7 +65,7 @@ class Matmuls:
         name, made = equation.name, Origin.of(origins)
         weights = frozenset().union(*(each.weights for each in origins))
         if (weight := self.weight_operand(equation, origins)) is not None:
-            self.replaceable |= origins[weight].weights
+            self.replaceable.add(origins[weight].weights)
         elif name in _OPEN:
             return self._through(equation, origins)
         if name == "dynamic_slice":  # one layer of a stack is a weight, whatever picks it

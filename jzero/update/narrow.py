@@ -115,12 +115,35 @@ def find_moments(
     steering = {
         value for op in graph.needed_for(map(results.__getitem__, weights)) for value in op.inputs
     }
-    return {
+    moments = {
         i: leaf
         for i, x in enumerate(state)
         if (leaf := flow.leaf(x)) is not None and jnp.issubdtype(x.dtype, jnp.floating)
         if fills[i] and results[x] in fed and x in steering
     }
+    fragile = _subtracted_under_a_root(graph, [state[i] for i in moments])
+    return {i: leaf for i, leaf in moments.items() if state[i] not in fragile}
+
+
+def _subtracted_under_a_root(graph: Graph, moments: Sequence[Value]) -> set[Value]:
+    """As in centred RMSProp's sqrt(nu - mu²). Rounded, that difference could be negative."""
+    made_of = {x: {x} for x in moments}
+    differences: dict[Value, set[Value]] = {}  # values with the sign of one, and its moments
+    found: set[Value] = set()
+    for op in graph.ops:
+        sources = [made_of.get(x, set()) for x in op.inputs]
+        every = set[Value]().union(*sources)
+        signed = set[Value]().union(*(differences.get(x, ()) for x in op.inputs))
+        if op.name in ("sqrt", "rsqrt", "pow"):
+            found |= signed
+        elif op.name == "sub" and all(sources):
+            signed |= every
+        elif op.name in ("abs", "square", "integer_pow") or len({*op.inputs}) < len(op.inputs):
+            signed = set()
+        for value in op.outputs:
+            if value.size > 1:  # a norm would join all moments
+                made_of[value], differences[value] = every, signed
+    return found
 
 
 def _are_fills(graph: Graph) -> list[bool]:

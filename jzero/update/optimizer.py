@@ -245,7 +245,7 @@ class ShardedOptimizer:
         if self._state_dtype != "fp32" and not self.narrowing.narrow:
             warn(
                 f"optimizer.state_dtype={self._state_dtype} has no effect: this optimizer keeps no "
-                "wider moments in the shapes of the parameters. Leave it out."
+                "wider moments in the shapes of the parameters that bear rounding. Leave it out."
             )
         if stacks := sorted(i for i in self._flow.unlayered_leaves() if params[i].is_stack):
             warn(

@@ -332,3 +332,13 @@ assert [x.parameter.axis for x in engine.layout.tensors if "down/kernel" in x.pa
     )
     assert_close(two, one)
     assert_same(again, one)
+
+
+def test_a_base_in_fp8_is_quantised_as_its_values_are():
+    def stored(last):
+        params = {"last": last, "bias": np.zeros(64, "f4")}
+        engine = make_engine(lambda *_: 0.0, SGD, devices=1, frozen=is_frozen, precision=NF4)
+        return engine.params(engine.init(params))["last"]
+
+    last = normal(0, (64, 64)).astype(jnp.float8_e4m3fn)
+    np.testing.assert_array_equal(stored(last), stored(last.astype("f4")))

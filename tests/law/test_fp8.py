@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -136,6 +137,30 @@ def test_weights_and_experts_are_excluded_by_path():
     settings = {"devices": 4, "mesh": {"expert": 2}}
     engine = assert_as_by_hand(CHAIN, reference, parameters(True), batches(), precision, **settings)
     assert "experts in float8_e4m3fn: Triton" in engine.kernels
+
+
+@pytest.mark.parametrize(
+    ("combined", "wide"),
+    [
+        (lambda p: p["w"] * p["gain"], "head"),
+        (lambda p: p["w"] + p["lora_a"] @ p["lora_b"], "head, lora_a, lora_b, w"),
+        (lambda p: p["w"] * p["mask"], "head, mask, w"),
+        (lambda p: p["w"] * p["norm"], "head, w"),
+    ],
+)
+def test_a_weight_of_several_leaves_is_in_fp8_or_is_named(combined, wide):
+    def loss(params, batch, key):
+        return jnp.mean(jnp.tanh(batch @ combined(params)) @ params["head"])
+
+    params = normal(0, dict.fromkeys(["w", "lora_a", "lora_b", "head"], (8, 8)))
+    params |= normal(1, {"gain": (8,), "norm": (8,)}) | {"mask": np.eye(8, dtype=bool)}
+    precision = FP8 | {"dtype": "bf16", "keep_fp32": ["norm"]}
+    engine = make_engine(loss, SGD, devices=1, precision=precision)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        text = engine.lower(engine.init(params), np.ones((2, 8), "f4")).as_text()
+    assert f"weights: fp8, except {wide}" in engine.kernels
+    is_warned = any("fp8 has no effect" in str(each.message) for each in caught)
+    assert ("f8E4M3" in text) == (not is_warned) == (wide == "head")
 
 
 def awkward(dot, params, batch, key):

@@ -178,6 +178,16 @@ def test_small_moments_beside_large_ones_blow_no_update_up():
     assert (abs(found["w"]) < 1.25 * abs(expected["w"])).all()
 
 
+@pytest.mark.filterwarnings("ignore:optimizer.state_dtype")
+@pytest.mark.parametrize("inside", [True, thorough(False)])
+def test_a_variance_from_two_moments_stays_positive(inside):
+    """With a steady gradient, nu and mu² come nearer than a rounding."""
+    optimizer = optax.rmsprop(1e-3, centered=True, eps_in_sqrt=inside)
+    grads = [np.random.default_rng(0).normal(size=(16, 16))] * 40
+    (found, _), (expected, _) = with_gradients(optimizer, grads)
+    np.testing.assert_allclose(found["w"], expected["w"], rtol=1e-3)
+
+
 def test_bf16_masters_add_up_steps_too_small_for_them():
     grads = [np.ones((64, 64))] * 100
     (found, _), _ = with_gradients(optax.sgd(5e-4), grads, 1, state="fp32", precision=BF16)
@@ -264,6 +274,8 @@ def averaging():
         (optax.contrib.schedule_free_adamw(1e-3), ["int8", "float32"]),
         (optax.lbfgs(1e-3, linesearch=None), ["float32", "int8"]),  # the last weights and gradient
         (optax.adam(1e-3, mu_dtype=jnp.bfloat16), ["int8", "int8"]),
+        (optax.rmsprop(1e-3, centered=True, momentum=0.9), ["float32", "float32", "int8"]),
+        (optax.chain(optax.trace(0.9), optax.adabelief(1e-3)), ["int8"] * 3),  # it squares g - mu
     ],
 )
 def test_only_moments_are_narrowed(optimizer, types):
@@ -308,3 +320,9 @@ def test_deepspeeds_keys():
     assert read(bf16=masters, data_types={"grad_accum_dtype": "fp32"}) == ("bf16", "fp32", "fp32")
     with pytest.warns(UserWarning, match="bf16 is off"):
         assert read(bf16=masters | {"enabled": False}) == ("fp32", "fp32", "fp32")
+    states = {"enabled": True, "bf16_optimizer_states": True}
+    with pytest.warns(UserWarning, match="bf16_optimizer_states has no effect, since SGD"):
+        assert read(bf16=states, optimizer={"type": "SGD"})[2] == "fp32"
+    assert read(bf16=states, optimizer={"type": "SGD", "params": {"momentum": 0.9}})[2] == "bf16"
+    with pytest.raises(jzero.ConfigError, match="bf16_master_weights_and_grads=True with a 1-bit"):
+        read(bf16=masters, optimizer={"type": "OneBitAdam"})
